@@ -1,0 +1,1 @@
+"""Pulumi components. Each turns a finished plan into resources, and calculates nothing."""

@@ -1,0 +1,34 @@
+"""The current stack's plan, checked before any resource is declared."""
+
+import pulumi
+
+from zerolab.errors import ZerolabError
+from zerolab.lab.document import Document
+from zerolab.lab.problems import InvalidLabError
+from zerolab.lab.reader import validate_lab
+from zerolab.lab.sandbox_hosts import running_hosts
+from zerolab.lab.stack import Stack, stack_named
+from zerolab.plan.load import load_plan
+from zerolab.plan.planner import MEMORY_NOTE, Plan
+
+
+def checked_plan() -> tuple[Stack, Plan]:
+    """Reads the stack file itself, as `zerolab plan` does, since Pulumi passes on no lines."""
+    stack = stack_named(pulumi.get_stack())
+    try:
+        plan = load_plan(stack)
+        if plan.findings.blockers:
+            raise InvalidLabError(stack.label, plan.findings.blockers)
+        given, _ = validate_lab(pulumi.Config("zerolab").get_object("lab"), Document(stack.file))
+        if given != plan.lab:
+            raise ZerolabError(
+                f"Pulumi's zerolab:lab is not the one in {stack.label}",
+                "keep the whole lab in that file, without --config-file or an imported environment",
+            )
+        if plan.source == "sandbox":
+            running_hosts(stack, list(plan.nodes))
+    except ZerolabError as error:
+        raise pulumi.RunError(str(error)) from None
+    for note in plan.findings.notes:
+        (pulumi.log.info if note == MEMORY_NOTE else pulumi.log.warn)(note)
+    return stack, plan

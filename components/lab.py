@@ -1,0 +1,55 @@
+"""A whole lab, from machines to ZeRO configs."""
+
+import pulumi
+
+from zerolab.components.cluster import Cluster
+from zerolab.components.kuberay import KubeRay
+from zerolab.components.kubernetes import cluster_provider
+from zerolab.components.machines import Machines
+from zerolab.components.network import PodNetwork
+from zerolab.components.runtime import TrainingRuntime
+from zerolab.components.storage import SharedStorage
+from zerolab.components.training_space import TrainingSpace
+from zerolab.components.zero_configs import ZeroConfigs
+from zerolab.lab.stack import Stack
+from zerolab.plan.planner import Plan
+from zerolab.plan.published import NAMESPACE
+
+
+def declare_lab(stack: Stack, plan: Plan) -> dict[str, pulumi.Input[object]]:
+    """Returns the stack's outputs."""
+    secrets = pulumi.Config("zerolab")
+    nfs_server = plan.storage.server
+    ready: list[pulumi.Resource] = []
+
+    if plan.lab.kubeconfig:
+        kubeconfig = pulumi.Output.from_input(str(stack.local_path(plan.lab.kubeconfig)))
+        provider = cluster_provider(kubeconfig, None, [])
+    else:
+        machines = Machines("machines", stack, plan, secrets.get_secret("ssh_key"))
+        if plan.storage.node:
+            ready.append(SharedStorage("storage", plan, machines.by_name))
+            nfs_server = machines.by_name[plan.storage.node].address
+        cluster = Cluster("cluster", plan, machines.by_name)
+        kubeconfig = cluster.kubeconfig
+        provider = cluster_provider(kubeconfig, cluster.identifier, [cluster])
+        ready.append(PodNetwork("network", pulumi.ResourceOptions(providers=[provider])))
+
+    def after(*resources: pulumi.Resource) -> pulumi.ResourceOptions:
+        return pulumi.ResourceOptions(providers=[provider], depends_on=[*ready, *resources])
+
+    assert nfs_server
+    kuberay = KubeRay("kuberay", kubeconfig, after())
+    # After the operator, so that on destroy it is still there to let go of the RayJobs.
+    space = TrainingSpace("training", plan, nfs_server, after(kuberay))
+    TrainingRuntime(
+        "runtime",
+        plan,
+        nfs_server,
+        kuberay.namespace,
+        space,
+        secrets.get_secret("hf_token"),
+        after(),
+    )
+    ZeroConfigs("zero", plan, space.namespace, after())
+    return {"kubeconfig": kubeconfig, "namespace": NAMESPACE, "runs": sorted(plan.runs)}

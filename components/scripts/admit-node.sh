@@ -1,0 +1,26 @@
+# shellcheck shell=bash
+# The control plane's side of a worker's joining and leaving.
+
+# Prints a kubeconfig with the cluster's CA and a new, short-lived token.
+apply() {
+  wait_for_api
+  local server token
+  server=$(as_admin config view -o 'jsonpath={.clusters[0].cluster.server}')
+  token=$(kubeadm token create --ttl 30m --description "for $NODE")
+  cat <<END
+apiVersion: v1
+kind: Config
+current-context: join
+contexts: [{name: join, context: {cluster: lab, user: join}}]
+users: [{name: join, user: {token: "$token"}}]
+clusters:
+  - name: lab
+    cluster:
+      server: "$server"
+      certificate-authority-data: "$(base64 -w0 /etc/kubernetes/pki/ca.crt)"
+END
+}
+
+remove() {
+  as_admin delete node "$NODE" --ignore-not-found >&2
+}

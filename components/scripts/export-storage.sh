@@ -1,0 +1,31 @@
+# shellcheck shell=bash
+# Exports FOLDER over NFS to the nodes in CLIENTS. No action ever deletes what is in it.
+table=/etc/exports.d/zerolab.exports
+
+exports() {
+  local client clients
+  read -ra clients <<<"$CLIENTS"
+  # Whoever writes, a file belongs to the pods' user.
+  for client in "${clients[@]}"; do
+    echo "$FOLDER $client(rw,sync,no_subtree_check,all_squash,anonuid=$OWNER,anongid=$GROUP)"
+  done
+}
+
+apply() {
+  command -v exportfs >/dev/null || install_packages nfs-kernel-server
+  mkdir -p "$FOLDER"
+  chown "$OWNER:$GROUP" "$FOLDER"
+  exports | write "$table" || true
+  systemctl enable --quiet --now nfs-server
+  exportfs -ra
+}
+
+check() {
+  exports | cmp -s - "$table" || differs "$table was changed"
+  systemctl is-active --quiet nfs-server || differs "the NFS server is not running"
+}
+
+remove() {
+  rm -f "$table"
+  exportfs -ra
+}

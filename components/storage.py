@@ -1,0 +1,35 @@
+"""The NFS export that pods see at /shared."""
+
+from collections.abc import Mapping
+
+import pulumi
+
+from zerolab.components.node_step import Machine, NodeStep
+from zerolab.plan.planner import Plan
+from zerolab.plan.runtime import POD_GROUP, POD_USER
+
+
+class SharedStorage(pulumi.ComponentResource):
+    def __init__(
+        self,
+        name: str,
+        plan: Plan,
+        machines: Mapping[str, Machine],
+        opts: pulumi.ResourceOptions | None = None,
+    ) -> None:
+        super().__init__("zerolab:index:SharedStorage", name, None, opts)
+        assert plan.storage.node
+        clients = [machines[node.name].address for node in plan.nodes.values() if node.training]
+        self.export = NodeStep(
+            f"{name}-export",
+            machines[plan.storage.node],
+            "export-storage.sh",
+            {
+                "FOLDER": plan.storage.path,
+                "CLIENTS": " ".join(clients),
+                "OWNER": str(POD_USER),
+                "GROUP": str(POD_GROUP),
+            },
+            pulumi.ResourceOptions(parent=self, protect=plan.storage.protect),
+        )
+        self.register_outputs({})

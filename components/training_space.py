@@ -1,0 +1,65 @@
+"""The namespace `ai-training`: its quota, and the volumes that its pods may claim."""
+
+import pulumi
+
+from zerolab.components.kubernetes import Namespace, declare, manifest
+from zerolab.lab.units import format_size
+from zerolab.plan.planner import Plan
+from zerolab.plan.published import ENVIRONMENTS_CLAIM, NAMESPACE, QUOTA, SHARED_CLAIM
+from zerolab.plan.runtime import ENVIRONMENTS_ON_NODE
+
+# Kubernetes only matches a claim with it. A claim's size cannot change, so it is a constant.
+_NOMINAL_SIZE = {"storage": "1Gi"}
+
+
+class TrainingSpace(pulumi.ComponentResource):
+    namespace: Namespace
+
+    def __init__(
+        self, name: str, plan: Plan, nfs_server: str, opts: pulumi.ResourceOptions | None = None
+    ) -> None:
+        super().__init__("zerolab:index:TrainingSpace", name, None, opts)
+        assert plan.quota
+        sources = {
+            SHARED_CLAIM: {
+                "nfs": {"server": nfs_server, "path": plan.storage.path},
+                "capacity": {"storage": format_size(max(plan.storage.size_bytes, 2**30))},
+                "accessModes": ["ReadWriteMany"],
+            },
+            ENVIRONMENTS_CLAIM: {
+                "hostPath": {"path": ENVIRONMENTS_ON_NODE, "type": "DirectoryOrCreate"},
+                "capacity": _NOMINAL_SIZE,
+                "accessModes": ["ReadOnlyMany"],
+            },
+        }
+        volumes = [
+            declare(
+                self,
+                manifest(
+                    "v1",
+                    "PersistentVolume",
+                    f"zerolab-{claim}",
+                    spec={
+                        **source,
+                        "storageClassName": "",
+                        "persistentVolumeReclaimPolicy": "Retain",
+                    },
+                ),
+            )
+            for claim, source in sources.items()
+        ]
+        # A finished job's pod keeps its claims, and those keep the volumes. So on destroy the
+        # namespace goes first, and takes the claims along.
+        self.namespace = Namespace(self, NAMESPACE, "baseline", depends_on=volumes)
+        for claim, source in sources.items():
+            spec = {
+                "volumeName": f"zerolab-{claim}",
+                "storageClassName": "",
+                "accessModes": source["accessModes"],
+                "resources": {"requests": _NOMINAL_SIZE},
+            }
+            body = manifest("v1", "PersistentVolumeClaim", claim, spec=spec)
+            declare(self, body, self.namespace, deleted_with=self.namespace.resource)
+        quota = manifest("v1", "ResourceQuota", QUOTA, spec={"hard": plan.quota.as_quota()})
+        self.quota = declare(self, quota, self.namespace)
+        self.register_outputs({})

@@ -1,0 +1,13 @@
+# Two stand-in machines on this computer, and a run that is small enough for their CPUs.
+config:
+  zerolab:lab:
+    sandbox: {}
+    runs:
+      demo:
+        model: distilbert/distilgpt2
+        data: data/lab-notes.jsonl
+        global_batch: 8
+        micro_batch: 4
+        sequence_length: 48
+        steps: 20
+        learning_rate: 3e-4

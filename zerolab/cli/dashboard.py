@@ -1,0 +1,36 @@
+"""zerolab dashboard"""
+
+import contextlib
+import signal
+from typing import Annotated
+
+import typer
+
+from zerolab.cli.output import JsonOption, StackArgument, WhichArgument, out, print_json
+from zerolab.lab.stack import find_stack
+
+
+def dashboard(
+    stack: StackArgument,
+    which: WhichArgument = None,
+    port: Annotated[
+        int, typer.Option(min=0, max=65535, help="On loopback. 0 takes a free one.")
+    ] = 8265,
+    as_json: JsonOption = False,
+) -> None:
+    """Open a running submission's Ray dashboard on this computer, until Ctrl-C."""
+    from zerolab.jobs.connect import connect
+    from zerolab.jobs.dashboard import open_dashboard
+    from zerolab.jobs.files import open_files
+    from zerolab.jobs.submissions import find_submission
+
+    kube = connect(find_stack(stack))
+    with open_files(kube) as files:
+        ref = find_submission(files, which)
+    opened = open_dashboard(kube, ref, port)
+    with opened.listener, contextlib.suppress(KeyboardInterrupt):
+        if as_json:
+            print_json({"submission": ref.id, "url": opened.url, "token": opened.token})
+        else:
+            out.print(f"{opened.url}\nIt asks for this token: {opened.token}\nCtrl-C closes it.")
+        signal.pause()

@@ -1,0 +1,47 @@
+"""zerolab logs"""
+
+import sys
+import time
+from typing import Annotated
+
+import typer
+
+from zerolab.cli.output import JsonOption, StackArgument, WhichArgument, err, print_json
+from zerolab.errors import UsageError
+from zerolab.lab.stack import find_stack
+from zerolab.training.contract import LOG_FILE
+
+
+def logs(
+    stack: StackArgument,
+    which: WhichArgument = None,
+    follow: Annotated[
+        bool, typer.Option("--follow", "-f", help="Go on until it has ended.")
+    ] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Print a submission's log, which stays on /shared after its pods are gone."""
+    from zerolab.jobs.connect import connect
+    from zerolab.jobs.files import open_files
+    from zerolab.jobs.submissions import find_submission, look
+    from zerolab.jobs.submit import POLL_S
+
+    if follow and as_json:
+        raise UsageError("--follow and --json exclude each other")
+    kube = connect(find_stack(stack))
+    with open_files(kube) as files:
+        ref = find_submission(files, which)
+        offset = 0
+        while True:
+            state = look(kube, files, ref)
+            text = files.tail(f"{ref.folder}/{LOG_FILE}", offset)
+            if as_json:
+                print_json({**state.as_json(), "log": text.decode(errors="replace")})
+                return
+            offset += sys.stdout.buffer.write(text)
+            sys.stdout.buffer.flush()
+            if state.ended or not follow:
+                break
+            time.sleep(POLL_S)
+    if not offset:
+        err.print(f"{ref.run} {ref.id} has no log ({state.status}). {state.message}")

@@ -1,0 +1,119 @@
+"""What the commands share: their common arguments, and how they print."""
+
+import contextlib
+import functools
+import json
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
+from typing import Annotated, Any, ParamSpec
+
+import typer
+from rich.console import Console
+from rich.table import Table
+
+from zerolab.errors import UsageError, ZerolabError
+from zerolab.lab.problems import InvalidLabError
+
+StackArgument = Annotated[str, typer.Argument(metavar="STACK", help="A stack's name, or its file.")]
+WhichArgument = Annotated[
+    str | None,
+    typer.Argument(metavar="[RUN]", help="A run's name or a submission's id. Default: the newest."),
+]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
+ForceOption = Annotated[bool, typer.Option("--force", help="Replace files that exist.")]
+
+# Without markup, so that users' text stays text.
+out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
+
+_Arguments = ParamSpec("_Arguments")
+
+
+def print_json(content: object) -> None:
+    print(json.dumps(content, indent=2), flush=True)
+
+
+def reporting_errors(command: Callable[_Arguments, None]) -> Callable[_Arguments, None]:
+    @functools.wraps(command)
+    def run(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> None:
+        try:
+            try:
+                command(*args, **kwargs)
+            except OSError as error:
+                if error.filename is None:
+                    raise
+                raise UsageError(f"{error.filename}: {error.strerror}") from None
+        except ZerolabError as error:
+            if kwargs.get("as_json"):
+                problems: list[dict[str, Any]] = [
+                    {"path": "", "message": error.message, "fix": error.fix}
+                ]
+                if isinstance(error, InvalidLabError):
+                    problems = [asdict(problem) for problem in error.problems]
+                print_json({**_EMPTY.get(command.__name__, {}), "ok": False, "problems": problems})
+            else:
+                err.print(str(error))
+            raise typer.Exit(error.exit_code) from None
+
+    return run
+
+
+# A command's fixed JSON keys are there also when it could not start.
+_EMPTY: dict[str, dict[str, object]] = {
+    "plan": {"nodes": {}, "quota": {"hard": None, "planned": None}, "runs": {}},
+    "verify": {"checks": []},
+    "train": {
+        "status": "failed",
+        "submission": None,
+        "steps": 0,
+        "metrics_path": None,
+        "model_path": None,
+    },
+}
+
+
+def table(*headings: str) -> Table:
+    result = Table(box=None, pad_edge=False, show_header=any(headings))
+    for heading in headings:
+        result.add_column(heading, overflow="fold")
+    return result
+
+
+def print_table(content: Table) -> None:
+    # A pipe has no width, and its reader wants each row on one line.
+    Console(
+        markup=False, highlight=False, emoji=False, width=None if out.is_terminal else 400
+    ).print(content)
+
+
+def duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
+
+
+@contextlib.contextmanager
+def transfer_progress() -> Iterator[Callable[[str, int, int], None]]:
+    """A bar on a terminal; elsewhere a line at the start, every ten seconds and at the end."""
+    from rich import progress
+
+    columns = (progress.TextColumn("{task.description}", markup=False), progress.BarColumn())
+    sizes = (
+        progress.DownloadColumn(),
+        progress.TransferSpeedColumn(),
+        progress.TimeRemainingColumn(),
+    )
+    tasks: dict[str, progress.TaskID] = {}
+    printed = -float("inf")
+    with progress.Progress(*columns, *sizes, console=err, disable=not err.is_terminal) as bars:
+
+        def update(label: str, done: int, total: int) -> None:
+            nonlocal printed
+            if label not in tasks:
+                tasks[label] = bars.add_task(label, total=total)
+            bars.update(tasks[label], completed=done)
+            if not err.is_terminal and (done == total or time.monotonic() > printed + 10):
+                printed = time.monotonic()
+                err.print(f"Copying {label}: {done:,} of {total:,} bytes")
+
+        yield update

@@ -1,0 +1,130 @@
+"""zerolab plan"""
+
+from dataclasses import asdict
+from typing import Any
+
+from zerolab.cli.output import JsonOption, StackArgument, out, print_json, print_table, table
+from zerolab.lab.stack import SHARED, find_stack
+from zerolab.lab.units import format_size
+from zerolab.plan.load import load_plan
+from zerolab.plan.nodes import NodePlan
+from zerolab.plan.planner import Plan
+from zerolab.plan.pods import worker_pod
+from zerolab.plan.published import QUOTA
+from zerolab.plan.resources import FILES, HEAD, SUBMITTER
+from zerolab.plan.runs import RunPlan
+
+
+def plan(stack: StackArgument, as_json: JsonOption = False) -> None:
+    """Print every derived value with its reason, or every problem. Needs no Pulumi."""
+    planned = load_plan(find_stack(stack))
+    if as_json:
+        print_json(_as_json(planned))
+        return
+    if planned.nodes:
+        _print_nodes(planned)
+    _print_quota(planned)
+    for name, run in planned.runs.items():
+        _print_run(name, run)
+    for note in planned.findings.notes:
+        out.print(f"\nNote: {note}")
+    if planned.findings.blockers:
+        out.print("\nThe plan holds, but `pulumi up` cannot deploy it:")
+        out.print("\n".join(map(str, planned.findings.blockers)))
+
+
+def _print_nodes(plan: Plan) -> None:
+    nodes = table("Node", "Role", "Cores", "Memory", "Disk", "GPUs", "Why")
+    for name, node in plan.nodes.items():
+        gpus = f"{node.room.gpus} x {node.card.name}" if node.card else "-"
+        sizes = (format_size(node.memory_bytes), format_size(node.disk_bytes))
+        nodes.add_row(name, node.role, str(node.cores), *sizes, gpus, node.reason)
+    print_table(nodes)
+    out.print()
+
+
+def _print_quota(plan: Plan) -> None:
+    rows = table("", "", "")
+    if plan.quota:
+        given = ", ".join(plan.lab.quota.model_dump(by_alias=True, exclude_none=True))
+        derived = "what the nodes leave for pods" if plan.nodes else "the defaults"
+        rows.add_row(
+            QUOTA, str(plan.quota), f"{given} as set; else {derived}" if given else derived
+        )
+        rows.add_row("planned", str(plan.planned), f"the largest run, and the file pod ({FILES})")
+    storage = plan.storage
+    if server := storage.node or storage.server:
+        size = f"{format_size(storage.size_bytes)} planned on a node" if storage.node else "as set"
+        rows.add_row(SHARED, f"{server}:{storage.path}", f"NFS; {size}")
+    print_table(rows)
+
+
+def _print_run(name: str, run: RunPlan) -> None:
+    spec, batch = run.contract.run, run.batch
+    out.print(f"\nRun {name}", style="bold")
+    rows = table("", "", "")
+    revision = spec.model.revision
+    rows.add_row(
+        "  model", spec.model.name, f"revision {revision[:12]}" if revision else spec.model.kind
+    )
+    values = {
+        "workers": batch.workers,
+        "global_batch": f"{batch.global_batch} = {batch.workers} workers x {batch.micro_batch}"
+        f" micro_batch x {batch.accumulation} accumulation",
+        "micro_batch": batch.micro_batch,
+        "sequence_length": spec.sequence_length,
+        "zero": f"stage {run.zero.stage}, offload {run.zero.offload}",
+        "precision": run.precision,
+    }
+    for key, value in values.items():
+        rows.add_row(f"  {key}", str(value), run.reasons[key])
+    rows.add_row("  length", f"{spec.steps} steps" if spec.steps else f"{spec.epochs} epoch(s)", "")
+    if spec.pods:
+        for group in spec.pods.groups:
+            size = worker_pod(spec.pods, group, spec.accelerator == "gpu") * group.pods
+            why = f"{group.ranks_per_pod} rank(s) in each pod; what the nodes and the quota leave"
+            rows.add_row("  Ray workers", str(size), why)
+        rows.add_row("  Ray head", str(HEAD), "fixed")
+        rows.add_row("  submitter", str(SUBMITTER), "fixed")
+    print_table(rows)
+
+
+def _as_json(plan: Plan) -> dict[str, Any]:
+    return {
+        "ok": True,
+        "problems": [],
+        "deploy_problems": [asdict(problem) for problem in plan.findings.blockers],
+        "notes": plan.findings.notes,
+        "nodes": {name: _node_json(node) for name, node in plan.nodes.items()},
+        "quota": {
+            "hard": plan.quota and plan.quota.as_quota(),
+            "planned": plan.quota and plan.planned.as_quota(),
+        },
+        "runs": {name: _run_json(run) for name, run in plan.runs.items()},
+    }
+
+
+def _node_json(node: NodePlan) -> dict[str, Any]:
+    keys = ("role", "training", "host", "address", "cores", "memory_bytes", "disk_bytes", "reason")
+    return {
+        **{key: getattr(node, key) for key in keys},
+        "gpus": node.room.gpus,
+        "gpu_model": node.card and node.card.name,
+        "room": {"cpu_millis": node.room.cpu_millis, "memory_bytes": node.room.memory_bytes},
+    }
+
+
+def _run_json(run: RunPlan) -> dict[str, Any]:
+    spec = run.contract.run
+    return {
+        **asdict(run.zero),
+        **asdict(run.batch),
+        "global_batch": run.batch.global_batch,
+        "sequence_length": spec.sequence_length,
+        "precision": run.precision,
+        "memory_checked": False,
+        "pods": spec.pods and spec.pods.model_dump(),
+        "quota": run.total and run.total.as_quota(),
+        "reasons": run.reasons,
+        "ds_config": run.contract.ds_config,
+    }

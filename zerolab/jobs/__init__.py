@@ -1,0 +1,1 @@
+"""Submitting runs, following them, and the files on /shared."""

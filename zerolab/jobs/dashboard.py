@@ -1,0 +1,42 @@
+"""Brings a running submission's Ray dashboard and Jobs API to a port on loopback."""
+
+import base64
+import socket
+from dataclasses import dataclass
+
+from zerolab.errors import ZerolabError
+from zerolab.jobs.submissions import Ref
+from zerolab.kube import Kube, is_ready, path_of
+from zerolab.plan.published import NAMESPACE
+from zerolab.relay import relay
+
+_PORT = 8265
+
+
+@dataclass(frozen=True)
+class Dashboard:
+    url: str
+    token: str
+    listener: socket.socket
+    """Closing it ends the forwarding."""
+
+
+def open_dashboard(kube: Kube, ref: Ref, port: int) -> Dashboard:
+    cluster = (kube.find(ref.job_path) or {}).get("status", {}).get("rayClusterName", "")
+    selector = f"ray.io/cluster={cluster},ray.io/node-type=head"
+    heads = list(filter(is_ready, kube.items(path_of("pods", NAMESPACE), selector)))
+    if not heads:
+        raise ZerolabError(
+            f"{ref.run} {ref.id} has no Ray head running",
+            "a dashboard exists only while a run trains; `zerolab logs` works at any time",
+        )
+    secret = kube.call("GET", path_of("secrets", NAMESPACE, cluster))
+    try:
+        listener = socket.create_server(("127.0.0.1", port))
+    except OSError as error:
+        raise ZerolabError(
+            f"cannot listen on port {port}: {error.strerror}", "use --port"
+        ) from None
+    relay(listener, lambda: kube.forward(NAMESPACE, heads[0]["metadata"]["name"], _PORT))
+    token = base64.b64decode(secret["data"]["auth_token"]).decode()
+    return Dashboard(f"http://127.0.0.1:{listener.getsockname()[1]}", token, listener)

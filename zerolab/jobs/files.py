@@ -1,0 +1,105 @@
+"""The files of a pod, through a session with `file_agent`."""
+
+import contextlib
+import json
+import posixpath
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from zerolab.errors import UsageError, ZerolabError
+from zerolab.jobs.connect import file_pod
+from zerolab.kube import Kube
+from zerolab.lab.models import is_shared
+from zerolab.lab.stack import SHARED
+from zerolab.plan.published import NAMESPACE
+
+CHUNK_BYTES = 4 * 2**20
+AGENT = Path(__file__).with_name("file_agent.py")
+
+
+class Channel(Protocol):
+    def send(self, data: bytes) -> None: ...
+    def receive(self) -> bytes: ...
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    folder: bool
+    size: int
+    modified: float
+
+
+def shared_path(written: str) -> str:
+    """A path as pods see it. A relative one starts at /shared."""
+    path = posixpath.normpath(posixpath.join(SHARED, written))
+    if not is_shared(path):
+        raise UsageError(
+            f"{written} is outside {SHARED}", f"use a path like {SHARED}/data/train.jsonl"
+        )
+    return path
+
+
+class Files:
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._buffer = bytearray()
+
+    def stat(self, path: str) -> Entry | None:
+        entry = self.ask("stat", path=path)["entry"]
+        return Entry(**entry) if entry else None
+
+    def listing(self, path: str) -> list[Entry]:
+        return [Entry(**entry) for entry in self.ask("listing", path=path)["entries"]]
+
+    def chunks(self, path: str, offset: int = 0) -> Iterator[bytes]:
+        while data := self.ask("read", path=path, offset=offset, size=CHUNK_BYTES)["data"]:
+            offset += len(data)
+            yield data
+
+    def tail(self, path: str, offset: int = 0) -> bytes:
+        """From `offset`, or the last `-offset` bytes. Nothing if the file does not exist yet."""
+        if not (entry := self.stat(path)):
+            return b""
+        return b"".join(self.chunks(path, offset if offset >= 0 else max(0, entry.size + offset)))
+
+    def append(self, path: str, data: bytes) -> None:
+        self.ask("append", data, path=path)
+
+    @contextlib.contextmanager
+    def drafting(self, target: str) -> Iterator[str]:
+        """A path to write a file or a folder to, which becomes `target` only if all goes well."""
+        draft = self.ask("draft", path=target)["path"]
+        yield draft
+        self.ask("commit", path=draft, target=target)
+
+    def write(self, path: str, text: str) -> None:
+        with self.drafting(path) as draft:
+            self.append(draft, text.encode())
+
+    def ask(self, action: str, data: bytes | None = None, **request: object) -> dict[str, Any]:
+        if data is not None:
+            request["bytes"] = len(data)
+        self._channel.send(
+            json.dumps({"action": action, **request}).encode() + b"\n" + (data or b"")
+        )
+        while (end := self._buffer.find(b"\n") + 1) == 0:
+            self._buffer += self._channel.receive()
+        reply: dict[str, Any] = json.loads(self._buffer[:end])
+        while len(self._buffer) < end + reply["bytes"]:
+            self._buffer += self._channel.receive()
+        reply["data"] = bytes(self._buffer[end:])
+        self._buffer.clear()
+        if "error" in reply:
+            subject = request.get("target") or request.get("path") or request.get("name")
+            raise ZerolabError(f"{subject}: {reply['error']}")
+        return reply
+
+
+@contextlib.contextmanager
+def open_files(kube: Kube, namespace: str = NAMESPACE, pod: str | None = None) -> Iterator[Files]:
+    command = ["python", "-c", AGENT.read_text("utf-8")]
+    with kube.execute(namespace, pod or file_pod(kube), command) as process:
+        yield Files(process)

@@ -1,0 +1,115 @@
+"""Runs the same entrypoint with Ray on this computer. No cluster, Pulumi or root."""
+
+import contextlib
+import importlib.util
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Generator
+from pathlib import Path
+
+from zerolab.errors import UsageError
+from zerolab.jobs import inputs
+from zerolab.jobs.rayjob import NO_METADATA_FILE, RAY_VARIABLES
+from zerolab.jobs.submissions import RECENT_METRICS_BYTES, Ref, State, new_id, state_of
+from zerolab.lab.stack import Stack
+from zerolab.training.contract import (
+    CONTRACT_FOLDER,
+    METRICS_FILE,
+    RESULT_FILE,
+    Contract,
+    Result,
+    Submission,
+)
+
+_POLL_S = 0.5
+_STOP_S = 20
+
+
+def prepare(stack: Stack, contract: Contract, output: Path | None) -> Ref:
+    """Checks the run's inputs, and writes its contract to a new folder under `output`."""
+    if not all(map(importlib.util.find_spec, ("ray", "deepspeed", "transformers"))):
+        raise UsageError(
+            "training here needs zerolab's [train] extra", 'install it: pip install ".[train]"'
+        )
+    run = contract.run
+    data = inputs.local_data(stack, run)
+    model = None if run.model.kind == "hub" else str(inputs.local_model(stack, run))
+    ref = Ref(run.name, new_id(), str((output or stack.project / "runs").absolute()))
+    submission = Submission(id=ref.id, folder=ref.folder, data_path=str(data), model_path=model)
+    local = contract.with_run(submission=submission, pods=None, accelerator="auto")
+    local.write(Path(ref.folder, CONTRACT_FOLDER))
+    return ref
+
+
+def run_here(ref: Ref) -> Generator[State, None, None]:
+    """The state until the run has ended. Closing the generator stops the run."""
+    folder = Path(ref.folder)
+    # Not under TMPDIR: Ray's sockets go in here, and their paths may have only 107 characters.
+    with tempfile.TemporaryDirectory(
+        prefix="zerolab-", dir="/tmp", ignore_cleanup_errors=True
+    ) as home:
+        Path(home, NO_METADATA_FILE).write_text("{}")
+        process = subprocess.Popen(
+            [sys.executable, "-m", "zerolab.training.entrypoint", folder / CONTRACT_FOLDER],
+            cwd=home,
+            env=_environment(home),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        outcome = Result(status="stopped")
+        try:
+            while not _ends_within(process, _POLL_S):
+                if not (state := state_here(ref)).ended:
+                    yield state
+            error = f"the entrypoint ended with status {process.returncode}, and left no result"
+            outcome = Result(status="failed", error=error)
+        finally:
+            if not (folder / RESULT_FILE).exists():
+                (folder / RESULT_FILE).write_text(outcome.model_dump_json())
+            process.terminate()  # Ray takes down its own processes on this
+            _ends_within(process, _STOP_S)
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+    yield state_here(ref)
+
+
+def state_here(ref: Ref) -> State:
+    result, metrics = (_tail(Path(ref.folder, name)) for name in (RESULT_FILE, METRICS_FILE))
+    return state_of(ref, result, metrics, "starting Ray and loading the model")
+
+
+def _tail(file: Path) -> bytes:
+    if not file.exists():
+        return b""
+    with file.open("rb") as stream:
+        if file.name == METRICS_FILE:
+            stream.seek(max(0, file.stat().st_size - RECENT_METRICS_BYTES))
+        return stream.read()
+
+
+def _ends_within(process: "subprocess.Popen[bytes]", seconds: float) -> bool:
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        process.wait(seconds)
+    return process.returncode is not None
+
+
+def _environment(home: str) -> dict[str, str]:
+    from huggingface_hub import constants
+
+    return {
+        **{key: value for key, value in os.environ.items() if key != "RAY_ADDRESS"},
+        **RAY_VARIABLES,
+        "HOME": home,
+        "HF_HOME": constants.HF_HOME,
+        "RAY_TMPDIR": home,
+        # Keeps every Ray process and gloo on loopback.
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        # Under `uv run`, Ray would copy the project and install it again for each worker.
+        "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    }

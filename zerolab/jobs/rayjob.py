@@ -1,0 +1,181 @@
+"""The RayJob of one submission, with a Ray cluster of its own."""
+
+from typing import Any
+
+from zerolab import versions
+from zerolab.lab.stack import SHARED
+from zerolab.plan import published
+from zerolab.plan.pods import worker_pod
+from zerolab.plan.resources import GPU, HEAD, SUBMITTER, Resources
+from zerolab.plan.runtime import ENVIRONMENTS_IN_POD, POD_GROUP, POD_USER, Runtime
+from zerolab.training.contract import MOUNT_PATH, Contract, WorkerGroup
+
+Manifest = dict[str, Any]
+
+RAYJOBS = "ray.io/v1/rayjobs"
+START_DEADLINE_S = 1800
+# Ray asks cloud metadata addresses where it runs, unless this file is in the home folder.
+NO_METADATA_FILE = "ray_bootstrap_config.yaml"
+RAY_VARIABLES = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_DEDUP_LOGS": "0",
+    "RAY_COLOR_PREFIX": "0",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+}
+
+_MAX_NAME = 47
+_CODE = "/opt/zerolab/code"
+_HOME = "/home/zerolab"
+# Batches never pass through Ray's object store, which by default takes 30% of a pod's memory.
+_OBJECT_STORE = {"object-store-memory": str(200 * 2**20)}
+
+
+def job_name(run: str, submission: str) -> str:
+    return f"{run[: _MAX_NAME - len(submission) - 1].rstrip('-')}-{submission}"
+
+
+def _metadata(contract: Contract) -> Manifest:
+    run, submission = contract.run.name, contract.submission.id
+    labels = {published.RUN_LABEL: run, published.SUBMISSION_LABEL: submission}
+    return {"name": job_name(run, submission), "labels": labels}
+
+
+def contract_map(contract: Contract, presets: dict[str, str], job: Manifest) -> Manifest:
+    """The submission's own copy, which no `pulumi up` can change. It goes when `job` does."""
+    owner = {key: job[key] for key in ("apiVersion", "kind")}
+    owner |= {key: job["metadata"][key] for key in ("name", "uid")}
+    return {
+        "apiVersion": "v1",
+        "kind": "ConfigMap",
+        "metadata": {**_metadata(contract), "ownerReferences": [owner]},
+        "immutable": True,
+        "data": {**presets, **contract.files(), NO_METADATA_FILE: "{}"},
+    }
+
+
+def ray_job(contract: Contract, runtime: Runtime) -> Manifest:
+    assert contract.run.pods
+    submitter = _pod(contract, runtime, SUBMITTER)
+    submitter["spec"]["restartPolicy"] = "Never"
+    return {
+        "apiVersion": "ray.io/v1",
+        "kind": "RayJob",
+        "metadata": _metadata(contract),
+        "spec": {
+            "entrypoint": "python -m zerolab.training.entrypoint",
+            "submissionMode": "K8sJobMode",  # the only mode that survives losing the head
+            "shutdownAfterJobFinishes": True,
+            # Or a cluster that never becomes whole would hold its GPUs for ever.
+            "preRunningDeadlineSeconds": START_DEADLINE_S,
+            "submitterPodTemplate": submitter,
+            "rayClusterSpec": {
+                "rayVersion": versions.RAY,
+                "authOptions": {"mode": "token"},
+                "headGroupSpec": {
+                    "rayStartParams": {"num-cpus": "0", "num-gpus": "0", **_OBJECT_STORE},
+                    "template": _pod(contract, runtime, HEAD),
+                },
+                "workerGroupSpecs": [
+                    _workers(contract, runtime, group) for group in contract.run.pods.groups
+                ],
+            },
+        },
+    }
+
+
+def _workers(contract: Contract, runtime: Runtime, group: WorkerGroup) -> Manifest:
+    pods = contract.run.pods
+    assert pods
+    size = worker_pod(pods, group, contract.run.accelerator == "gpu")
+    template = _pod(contract, runtime, size)
+    if group.nodes:
+        # A field selector takes one name, and terms are alternatives.
+        terms = [
+            {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]}
+            for node in group.nodes
+        ]
+        required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}
+        template["spec"]["affinity"] = {"nodeAffinity": required}
+    elif not size.gpus:
+        labels = {published.SUBMISSION_LABEL: contract.submission.id, "ray.io/node-type": "worker"}
+        template["spec"]["topologySpreadConstraints"] = [
+            {
+                "topologyKey": "kubernetes.io/hostname",
+                "maxSkew": 1,
+                "whenUnsatisfiable": "ScheduleAnyway",
+                "labelSelector": {"matchLabels": labels},
+            }
+        ]
+    return {
+        "groupName": f"ranks-{group.ranks_per_pod}",
+        **dict.fromkeys(("replicas", "minReplicas", "maxReplicas"), group.pods),
+        "rayStartParams": {
+            # Exactly what its ranks ask of Ray, so that no other rank fits in the pod.
+            "num-cpus": str(pods.rank_threads * group.ranks_per_pod),
+            "num-gpus": str(size.gpus),
+            **_OBJECT_STORE,
+        },
+        "template": template,
+    }
+
+
+def _pod(contract: Contract, runtime: Runtime, size: Resources) -> Manifest:
+    metadata = _metadata(contract)
+    environment = f"{ENVIRONMENTS_IN_POD}/{runtime.environment}"
+    variables = {
+        **RAY_VARIABLES,
+        "PATH": f"{environment}/bin:/usr/local/nvidia/bin:/usr/local/cuda/bin:/usr/local/bin:/usr/sbin:/usr/bin:/bin",
+        "PYTHONPATH": _CODE,
+        "HOME": _HOME,
+    }
+    token = {"name": published.HF_TOKEN_SECRET, "key": "token", "optional": True}
+    volumes: dict[str, tuple[Manifest, Manifest]] = {
+        "contract": ({"configMap": {"name": metadata["name"]}}, {"mountPath": MOUNT_PATH}),
+        "code": ({"configMap": {"name": runtime.code}}, {"mountPath": f"{_CODE}/zerolab/training"}),
+        "environments": (
+            {
+                "persistentVolumeClaim": {
+                    "claimName": published.ENVIRONMENTS_CLAIM,
+                    "readOnly": True,
+                }
+            },
+            {"mountPath": ENVIRONMENTS_IN_POD, "readOnly": True},
+        ),
+        "shared": (
+            {"persistentVolumeClaim": {"claimName": published.SHARED_CLAIM}},
+            {"mountPath": SHARED},
+        ),
+        "home": ({"emptyDir": {}}, {"mountPath": _HOME}),
+    }
+    mounts = [{"name": name, **mount} for name, (_, mount) in volumes.items()]
+    mounts.append(
+        {
+            "name": "contract",
+            "subPath": NO_METADATA_FILE,
+            "mountPath": f"{_HOME}/{NO_METADATA_FILE}",
+        }
+    )
+    container = {
+        "name": "ray",
+        "image": runtime.image,
+        "env": [
+            *({"name": name, "value": value} for name, value in variables.items()),
+            {"name": "HF_TOKEN", "valueFrom": {"secretKeyRef": token}},
+        ],
+        "resources": size.as_container(),
+        "securityContext": {"allowPrivilegeEscalation": False},
+        "volumeMounts": mounts,
+    }
+    return {
+        "metadata": {"labels": metadata["labels"]},
+        "spec": {
+            "automountServiceAccountToken": False,
+            "securityContext": {"runAsUser": POD_USER, "runAsGroup": POD_GROUP},
+            "terminationGracePeriodSeconds": 5,
+            "tolerations": [{"key": GPU, "operator": "Exists"}],
+            "containers": [container],
+            "volumes": [{"name": name, **source} for name, (source, _) in volumes.items()],
+        },
+    }

@@ -1,0 +1,169 @@
+"""What has become of a submission. Its folder is the record; the RayJob adds what is happening."""
+
+import contextlib
+import json
+import secrets
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from zerolab.errors import UsageError, ZerolabError
+from zerolab.jobs.files import Files
+from zerolab.jobs.rayjob import RAYJOBS, job_name
+from zerolab.kube import Kube, Object, condition, path_of
+from zerolab.lab.problems import suggest
+from zerolab.lab.stack import SHARED
+from zerolab.plan.published import NAMESPACE, SUBMISSION_LABEL
+from zerolab.training.contract import LOG_FILE, METRICS_FILE, MODEL_FOLDER, RESULT_FILE, Result
+
+RUNS = f"{SHARED}/runs"
+RECENT_METRICS_BYTES = 4096
+_ENDED = ("Complete", "Failed", "ValidationFailed")
+
+
+def new_id() -> str:
+    """Sorts by time."""
+    return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(2)}"
+
+
+@dataclass(frozen=True)
+class Ref:
+    run: str
+    id: str
+    root: str = RUNS
+
+    @property
+    def folder(self) -> str:
+        return f"{self.root}/{self.run}/{self.id}"
+
+    @property
+    def job_path(self) -> str:
+        return path_of(RAYJOBS, NAMESPACE, job_name(self.run, self.id))
+
+
+@dataclass(frozen=True)
+class State:
+    ref: Ref
+    status: str
+    """`starting`, `running`, `succeeded`, `failed` or `stopped`."""
+    message: str
+    recent: list[dict[str, Any]]
+    """The last lines of metrics.jsonl."""
+
+    @property
+    def ended(self) -> bool:
+        return self.status not in ("starting", "running")
+
+    @property
+    def last(self) -> dict[str, Any]:
+        return self.recent[-1] if self.recent else {}
+
+    @property
+    def seconds_left(self) -> float | None:
+        if self.ended or not self.recent:
+            return None
+        pace = sum(line["seconds"] for line in self.recent[-10:]) / len(self.recent[-10:])
+        return float(pace * (self.last["total_steps"] - self.last["step"]))
+
+    def as_json(self) -> dict[str, Any]:
+        folder = self.ref.folder
+        return {
+            "status": self.status,
+            "run": self.ref.run,
+            "submission": self.ref.id,
+            "steps": self.last.get("step", 0),
+            "total_steps": self.last.get("total_steps"),
+            "loss": self.last.get("loss"),
+            "message": self.message,
+            "metrics_path": f"{folder}/{METRICS_FILE}",
+            "log_path": f"{folder}/{LOG_FILE}",
+            "model_path": f"{folder}/{MODEL_FOLDER}" if self.status == "succeeded" else None,
+        }
+
+
+def parse_metrics(tail: bytes) -> list[dict[str, Any]]:
+    records = []
+    for line in tail.splitlines():
+        with contextlib.suppress(ValueError):  # the first and last lines may be cut
+            records.append(json.loads(line))
+    return records
+
+
+def state_of(ref: Ref, result: bytes, metrics: bytes, waiting: str) -> State:
+    recent = parse_metrics(metrics)
+    if result:
+        ended = Result.model_validate_json(result)
+        return State(ref, ended.status, ended.error or "", recent)
+    return State(ref, "running", "", recent) if recent else State(ref, "starting", waiting, [])
+
+
+def find_submissions(files: Files, which: str | None) -> list[Ref]:
+    """Those of a run, or the one with that id, or all. Oldest first."""
+    runs = [entry.name for entry in files.listing(RUNS) if entry.folder] if files.stat(RUNS) else []
+    refs = [
+        Ref(run, entry.name)
+        for run in runs
+        for entry in files.listing(f"{RUNS}/{run}")
+        if entry.folder
+    ]
+    refs.sort(key=lambda ref: ref.id)
+    found = [ref for ref in refs if which in (None, ref.run, ref.id)]
+    if which and not found:
+        names = [*runs, *(ref.id for ref in refs[-3:])]
+        fix = suggest(which, names) if names else "start a run with `zerolab train`"
+        raise UsageError(f"{which} is neither a submitted run nor a submission", fix)
+    return found
+
+
+def find_submission(files: Files, which: str | None) -> Ref:
+    """The newest of `find_submissions`."""
+    if not (found := find_submissions(files, which)):
+        raise UsageError(
+            "nothing has been submitted to this lab", "start a run with `zerolab train`"
+        )
+    return found[-1]
+
+
+def is_active(job: Object) -> bool:
+    return job.get("status", {}).get("jobDeploymentStatus") not in _ENDED
+
+
+def look(kube: Kube, files: Files, ref: Ref) -> State:
+    # In this order, so that a job that ends in between is not taken for one that left no result.
+    job = kube.find(ref.job_path)
+    result = files.tail(f"{ref.folder}/{RESULT_FILE}")
+    metrics = files.tail(f"{ref.folder}/{METRICS_FILE}", -RECENT_METRICS_BYTES)
+    status = (job or {}).get("status", {})
+    if not result and job is None:
+        result = Result(status="stopped", error="its RayJob is gone").model_dump_json().encode()
+    elif not result and status.get("jobStatus") == "SUCCEEDED":  # NFS may show the file late
+        result = Result(status="succeeded").model_dump_json().encode()
+    elif not result and job and not is_active(job):
+        error = status.get("message") or status.get("reason")
+        result = Result(status="failed", error=error).model_dump_json().encode()
+    waiting = "" if result or metrics else _waiting_for(kube, ref, status)
+    return state_of(ref, result, metrics, waiting)
+
+
+def _waiting_for(kube: Kube, ref: Ref, status: Object) -> str:
+    if status.get("jobStatus") == "RUNNING":
+        return "loading the data and the model"
+    if refused := condition({"status": status.get("rayClusterStatus", {})}, "ReplicaFailure"):
+        return f"waiting for pods: {refused['message']}"
+    for pod in kube.items(path_of("pods", NAMESPACE), f"{SUBMISSION_LABEL}={ref.id}"):
+        if (scheduled := condition(pod, "PodScheduled")).get("status") == "False":
+            return f"waiting for a node: {scheduled.get('message')}"
+        for kind in "initContainerStatuses", "containerStatuses":
+            for container in pod["status"].get(kind, []):
+                if message := container["state"].get("waiting", {}).get("message"):
+                    return f"a pod cannot start: {message}"
+    return "submitting" if status.get("jobDeploymentStatus") == "Running" else "starting Ray's pods"
+
+
+def stop(kube: Kube, files: Files, ref: Ref) -> State:
+    """Deletes the RayJob and its pods. The folder stays, checkpoints and all."""
+    if (state := look(kube, files, ref)).ended:
+        raise ZerolabError(f"{ref.run} {ref.id} has ended already: {state.status}")
+    kube.find(ref.job_path, "DELETE", propagationPolicy="Background")
+    files.write(f"{ref.folder}/{RESULT_FILE}", Result(status="stopped").model_dump_json())
+    return look(kube, files, ref)

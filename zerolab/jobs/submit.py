@@ -1,0 +1,131 @@
+"""Submits what the stack published, once the cluster is known to be able to run it."""
+
+import time
+from collections.abc import Iterator
+
+from kubernetes.utils import parse_quantity
+
+from zerolab.errors import UnreachableError, ZerolabError
+from zerolab.jobs import inputs
+from zerolab.jobs.files import open_files
+from zerolab.jobs.rayjob import RAYJOBS, contract_map, ray_job
+from zerolab.jobs.submissions import Ref, State, is_active, look, new_id
+from zerolab.jobs.transfer import Progress
+from zerolab.kube import Kube, Object, is_ready, path_of
+from zerolab.lab.stack import Stack
+from zerolab.plan import published
+from zerolab.plan.planner import Plan
+from zerolab.plan.published import NAMESPACE
+from zerolab.plan.resources import GPU, Resources
+from zerolab.training.contract import CONTRACT_FOLDER, Submission
+
+POLL_S = 2
+_RECONNECT_S = 120
+_RELEASE_S = 90
+
+
+def submit(kube: Kube, stack: Stack, plan: Plan, name: str, progress: Progress) -> Ref:
+    run = plan.runs[name]
+    presets = _check_published(kube, stack, plan, name)
+    assert run.total
+    _check_gpus(kube, run.total)
+    _wait_for_quota(kube, stack, run.total)
+    with open_files(kube) as files:
+        data_path = inputs.place_data(files, stack, run.contract.run, progress)
+        model_path = inputs.place_model(files, stack, run.contract.run, progress)
+        ref = Ref(name, new_id())
+        submission = Submission(
+            id=ref.id, folder=ref.folder, data_path=data_path, model_path=model_path
+        )
+        contract = run.contract.with_run(submission=submission)
+        for file, text in contract.files().items():
+            files.write(f"{ref.folder}/{CONTRACT_FOLDER}/{file}", text)
+    job = kube.call("POST", path_of(RAYJOBS, NAMESPACE), ray_job(contract, plan.runtime))
+    try:
+        kube.call("POST", path_of("configmaps", NAMESPACE), contract_map(contract, presets, job))
+    except BaseException:
+        kube.find(ref.job_path, "DELETE", propagationPolicy="Background")
+        raise
+    return ref
+
+
+def follow(kube: Kube, ref: Ref) -> Iterator[State]:
+    """The submission's state every few seconds, until it has ended. Rides out a lost connection."""
+    heard = time.monotonic()
+    while True:
+        try:
+            with open_files(kube) as files:
+                while True:
+                    yield (state := look(kube, files, ref))
+                    if state.ended:
+                        return
+                    heard = time.monotonic()
+                    time.sleep(POLL_S)
+        except UnreachableError:
+            if time.monotonic() > heard + _RECONNECT_S:
+                raise
+            time.sleep(POLL_S)
+
+
+def _check_published(kube: Kube, stack: Stack, plan: Plan, name: str) -> dict[str, str]:
+    """The job is made from the plan, so the plan must be what is deployed. Returns the presets."""
+    expected = published.config_maps(plan)
+    for map_name in (
+        published.run_map(name),
+        published.LIMITS_MAP,
+        published.PRESETS_MAP,
+        plan.runtime.code,
+    ):
+        live = kube.find(path_of("configmaps", NAMESPACE, map_name))
+        if not live or live.get("data") != expected[map_name]:
+            raise ZerolabError(
+                f"the ConfigMap {map_name} {'is not what' if live else 'is missing, which'} {stack.label} plans",
+                f"deploy the file first: pulumi up --refresh -s {stack.name}",
+            )
+    return expected[published.PRESETS_MAP]
+
+
+def _check_gpus(kube: Kube, needed: Resources) -> None:
+    nodes = filter(is_ready, kube.items(path_of("nodes"))) if needed.gpus else ()
+    found = sum(int(node["status"]["allocatable"].get(GPU, 0)) for node in nodes)
+    if found < needed.gpus:
+        raise ZerolabError(
+            f"the run needs {needed.gpus} GPUs, and the cluster's Ready nodes offer {found}",
+            "check the nodes, and NVIDIA's driver and device plugin on them",
+        )
+
+
+def _wait_for_quota(kube: Kube, stack: Stack, needed: Resources) -> None:
+    """A job that got only some of its pods would hold them until its deadline."""
+    deadline = time.monotonic() + _RELEASE_S
+    while True:
+        status = kube.call("GET", path_of("resourcequotas", NAMESPACE, published.QUOTA))["status"]
+        short = [
+            f"{key} (needs {amount}; {status['used'][key]} of {status['hard'][key]} is in use)"
+            for key, amount in needed.as_quota().items()
+            if key in status["hard"]
+            and parse_quantity(amount) + parse_quantity(status["used"][key])
+            > parse_quantity(status["hard"][key])
+        ]
+        if not short:
+            return
+        # The pods of a job that has just ended take some seconds to go.
+        jobs = filter(is_active, kube.items(path_of(RAYJOBS, NAMESPACE)))
+        with open_files(kube) as files:
+            busy = [
+                ref for job in jobs if (ref := _ref_of(job)) and not look(kube, files, ref).ended
+            ]
+        if busy or time.monotonic() > deadline:
+            holder = f"{busy[0].run} {busy[0].id}" if busy else f"the pods in {NAMESPACE}"
+            raise ZerolabError(
+                f"the quota has no room for this run now: {short[0]}",
+                f"wait for {holder}, or see `zerolab status {stack.name}` and `zerolab stop`",
+            )
+        time.sleep(POLL_S)
+
+
+def _ref_of(job: Object) -> Ref | None:
+    labels = job["metadata"].get("labels", {})
+    if published.SUBMISSION_LABEL not in labels:
+        return None
+    return Ref(labels[published.RUN_LABEL], labels[published.SUBMISSION_LABEL])

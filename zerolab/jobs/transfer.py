@@ -1,0 +1,80 @@
+"""Copies files to and from /shared. A file appears under its name only when it is whole."""
+
+import os
+import posixpath
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from zerolab.errors import UsageError, ZerolabError
+from zerolab.jobs.files import CHUNK_BYTES, Entry, Files, shared_path
+
+Progress = Callable[[str, int, int], None]
+"""Takes what is being copied, the bytes done and the bytes in all."""
+
+
+def put(files: Files, source: Path, target: str, force: bool, progress: Progress) -> list[str]:
+    """Like `cp -r`: into `target` if that is a folder or ends with a slash."""
+    if not source.exists():
+        raise UsageError(f"{source} does not exist")
+    path = shared_path(target)
+    if target.endswith("/") or ((entry := files.stat(path)) and entry.folder):
+        path = posixpath.join(path, Path(os.path.abspath(source)).name)
+    pairs = [(source, path)]
+    if source.is_dir():
+        inside = (file for file in sorted(source.rglob("*")) if file.is_file())
+        pairs = [(file, f"{path}/{file.relative_to(source).as_posix()}") for file in inside]
+    _refuse_to_replace([to for _, to in pairs if not force and files.stat(to)])
+    upload(files, pairs, str(source), progress)
+    return [to for _, to in pairs]
+
+
+def upload(files: Files, pairs: Sequence[tuple[Path, str]], label: str, progress: Progress) -> None:
+    done, total = 0, sum(source.stat().st_size for source, _ in pairs)
+    for source, target in pairs:
+        with source.open("rb") as stream, files.drafting(target) as draft:
+            files.append(draft, b"")
+            while chunk := stream.read(CHUNK_BYTES):
+                files.append(draft, chunk)
+                done += len(chunk)
+                progress(label, done, total)
+
+
+def get(files: Files, source: str, target: str, force: bool, progress: Progress) -> list[Path]:
+    """Like `cp -r`: into `target` if that is a folder or ends with a slash."""
+    path = shared_path(source)
+    if not (top := files.stat(path)):
+        raise UsageError(f"{path} does not exist", "see what does with `zerolab ls`")
+    here = Path(target)
+    if target.endswith("/") or here.is_dir():
+        here /= top.name
+    found = list(_walk(files, path, top, here))
+    _refuse_to_replace([to for _, _, to in found if not force and to.exists()])
+    done, total = 0, sum(entry.size for _, entry, _ in found)
+    for remote, _, local in found:
+        local.parent.mkdir(parents=True, exist_ok=True)
+        draft = local.with_name(f".partial-{os.getpid()}")
+        try:
+            with draft.open("wb") as stream:
+                for chunk in files.chunks(remote):
+                    done += stream.write(chunk)
+                    progress(path, done, total)
+            draft.replace(local)
+        finally:
+            draft.unlink(missing_ok=True)
+    return [local for _, _, local in found]
+
+
+def _walk(files: Files, path: str, entry: Entry, local: Path) -> Iterator[tuple[str, Entry, Path]]:
+    if not entry.folder:
+        yield path, entry, local
+        return
+    for child in files.listing(path):
+        yield from _walk(files, f"{path}/{child.name}", child, local / child.name)
+
+
+def _refuse_to_replace(existing: Sequence[object]) -> None:
+    if existing:
+        more = f" and {len(existing) - 1} more" if existing[1:] else ""
+        raise ZerolabError(
+            f"{existing[0]}{more} would be replaced", "add --force, or use another name"
+        )

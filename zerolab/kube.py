@@ -1,0 +1,168 @@
+"""A small client for the Kubernetes API, in plain dictionaries, with a time limit on each call."""
+
+import contextlib
+import json
+import socket
+from collections.abc import Iterator, Sequence
+from typing import Any, cast
+
+import urllib3
+import websocket
+import yaml
+from kubernetes import client, config
+from kubernetes.stream import ws_client
+
+from zerolab.errors import UnreachableError, UsageError, ZerolabError
+
+Object = dict[str, Any]
+
+_TIMEOUT_S = (5, 60)
+_CHECK = "check that the lab's machines are running"
+
+
+class ApiError(ZerolabError):
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(f"Kubernetes refused: {message}")
+        self.status = status
+
+
+def path_of(resource: str, namespace: str | None = None, name: str = "") -> str:
+    """`resource` is `pods`, or `ray.io/v1/rayjobs`."""
+    group, _, plural = resource.rpartition("/")
+    parts = [f"/apis/{group}" if group else "/api/v1", namespace and f"namespaces/{namespace}"]
+    return "/".join(filter(None, [*parts, plural, name]))
+
+
+class Kube:
+    def __init__(self, kubeconfig: str) -> None:
+        """`kubeconfig` is the file's text or its path, as Pulumi's provider takes it."""
+        settings = client.Configuration()
+        try:
+            if "\n" in kubeconfig:
+                config.load_kube_config_from_dict(yaml.safe_load(kubeconfig), None, settings)
+            else:
+                config.load_kube_config(kubeconfig, None, settings, persist_config=False)
+        except (config.ConfigException, yaml.YAMLError, OSError, TypeError):
+            name = "the stack's kubeconfig" if "\n" in kubeconfig else kubeconfig
+            raise UsageError(f"{name} is missing, or is not a usable kubeconfig") from None
+        settings.retries = False
+        self._settings = settings
+        self._client = client.ApiClient(settings)
+
+    def call(self, method: str, path: str, body: object = None, **query: str) -> Object:
+        # A PATCH is a server-side apply.
+        kind = "application/apply-patch+yaml" if method == "PATCH" else "application/json"
+        try:
+            response = self._client.call_api(
+                path,
+                method,
+                query_params=list(query.items()),
+                header_params={"Content-Type": kind, "Accept": "application/json"},
+                body=body,
+                auth_settings=["BearerToken"],
+                _preload_content=False,
+                _return_http_data_only=True,
+                _request_timeout=_TIMEOUT_S,
+            )
+            return cast(Object, json.loads(response.data))
+        except client.ApiException as error:
+            message = error.reason
+            with contextlib.suppress(ValueError, TypeError, KeyError):
+                message = json.loads(error.body)["message"]
+            if not error.status or error.status >= 500:
+                raise self._unreachable(message) from None
+            raise ApiError(error.status, message) from None
+        except urllib3.exceptions.HTTPError as error:
+            raise self._unreachable(error) from None
+
+    def find(self, path: str, method: str = "GET", **query: str) -> Object | None:
+        """None if there is no such object."""
+        try:
+            return self.call(method, path, **query)
+        except ApiError as error:
+            if error.status != 404:
+                raise
+            return None
+
+    def items(self, path: str, selector: str = "") -> list[Object]:
+        found: list[Object] = (self.find(path, labelSelector=selector) or {}).get("items", [])
+        return found
+
+    @contextlib.contextmanager
+    def execute(self, namespace: str, pod: str, command: Sequence[str]) -> Iterator["Process"]:
+        streams = [("stdin", "true"), ("stdout", "true"), ("stderr", "true")]
+        connection = self._websocket(namespace, pod, "exec", [("command", list(command)), *streams])
+        connection.settimeout(_TIMEOUT_S[1] * 2)
+        try:
+            yield Process(connection)
+        finally:
+            connection.shutdown()
+
+    def forward(self, namespace: str, pod: str, port: int) -> socket.socket:
+        """A connection to a pod's port."""
+        connection = self._websocket(namespace, pod, "portforward", [("ports", str(port))])
+        return cast(socket.socket, ws_client.PortForward(connection, [port]).socket(port))
+
+    def _websocket(
+        self, namespace: str, pod: str, action: str, query: Sequence[tuple[str, object]]
+    ) -> websocket.WebSocket:
+        url = f"{self._settings.host}{path_of('pods', namespace, pod)}/{action}"
+        headers: dict[str, str] = {}
+        self._client.update_params_for_auth(headers, [], ["BearerToken"])
+        websocket.setdefaulttimeout(_TIMEOUT_S[1] // 3)
+        try:
+            url = ws_client.get_websocket_url(url, query)
+            return cast(
+                websocket.WebSocket, ws_client.create_websocket(self._settings, url, headers)
+            )
+        except (OSError, websocket.WebSocketException) as error:
+            reason = str(error).partition(" -+-+- ")[0]
+            raise UnreachableError(f"could not reach the pod {pod}: {reason}", _CHECK) from None
+
+    def _unreachable(self, reason: object) -> UnreachableError:
+        return UnreachableError(
+            f"the cluster at {self._settings.host} does not answer: {reason}", _CHECK
+        )
+
+
+class Process:
+    """The standard streams of a command in a pod."""
+
+    def __init__(self, connection: websocket.WebSocket) -> None:
+        self._connection = connection
+        self._errors = b""
+
+    def send(self, data: bytes) -> None:
+        with self._guard():
+            self._connection.send_binary(b"\0" + data)
+
+    def receive(self) -> bytes:
+        """The next piece of standard output. Raises once the command has ended."""
+        with self._guard():
+            while True:
+                opcode, frame = self._connection.recv_data()
+                if opcode == websocket.ABNF.OPCODE_CLOSE:
+                    raise websocket.WebSocketException("it ended")
+                if frame[:1] != b"\1":
+                    self._errors += frame[1:]
+                elif frame[1:]:
+                    return bytes(frame[1:])
+
+    @contextlib.contextmanager
+    def _guard(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, websocket.WebSocketException) as error:
+            reason = self._errors.decode(errors="replace")[-500:] or error
+            raise UnreachableError(f"lost the connection to a pod: {reason}", "try again") from None
+
+
+def condition(item: Object, kind: str) -> Object:
+    """The object's condition of that type, or an empty one."""
+    conditions = item.get("status", {}).get("conditions") or []
+    return next((entry for entry in conditions if entry["type"] == kind), {})
+
+
+def is_ready(item: Object) -> bool:
+    ready = condition(item, "Ready").get("status") == "True"
+    return ready and "deletionTimestamp" not in item["metadata"]

@@ -1,0 +1,1 @@
+"""The lab file: its schema and its reader."""

@@ -1,0 +1,116 @@
+"""The kinds of value in a lab file. Each takes the spellings that can mean only one thing."""
+
+import ipaddress
+import re
+from collections.abc import Callable
+from typing import Annotated
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from zerolab.lab.cards import card_name
+from zerolab.lab.problems import BadValueError, suggest
+from zerolab.lab.units import parse_cpu, parse_size
+
+MAX_NAME_LENGTH = 40
+
+
+def _number(value: object) -> object:
+    # `pulumi config set` stores a fraction as text, and Pulumi does not tell 1e3 from 1000.
+    if isinstance(value, str) and re.fullmatch(
+        r"[-+]?[0-9]*\.?[0-9]+([eE][-+]?[0-9]+)?", value.strip()
+    ):
+        value = float(value)
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _flag(value: object) -> object:
+    words = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+    return words.get(value.lower(), value) if isinstance(value, str) else value
+
+
+def _text(value: str) -> str:
+    value = value.strip()
+    if not value:
+        raise BadValueError("is empty", "give it a value, or remove the key")
+    if re.search(r"[\x00-\x1f]", value):
+        raise BadValueError(f"{value!r} holds a control character", "write it on one line")
+    if value[0] in "\u201c\u201d\u2018\u2019":
+        raise BadValueError(f"{value} has typographic quotes", 'use plain quotes (") or none')
+    return value
+
+
+def _name(value: str) -> str:
+    if len(value) <= MAX_NAME_LENGTH and re.fullmatch(r"[a-z]([a-z0-9-]*[a-z0-9])?", value):
+        return value
+    better = re.sub(r"[^a-z0-9]+", "-", value.lower()).strip("-")
+    better = better if better[:1].isalpha() else f"n{better}"
+    raise BadValueError(
+        f"{value!r} cannot be a name in Kubernetes: it takes up to {MAX_NAME_LENGTH} lower-case "
+        "letters, digits and hyphens, starting with a letter",
+        f"call it {better[:MAX_NAME_LENGTH].rstrip('-')}",
+    )
+
+
+def _address(value: str) -> str:
+    try:
+        return str(ipaddress.IPv4Address(value))
+    except ValueError:
+        raise BadValueError(
+            f"{value!r} is not an IPv4 address", "write it like 192.0.2.10, with no prefix length"
+        ) from None
+
+
+def _subnet(value: str) -> str:
+    try:
+        if "/" in value:
+            return str(ipaddress.IPv4Network(value, strict=False))
+    except ValueError:
+        pass
+    raise BadValueError(f"{value!r} is not an IPv4 subnet", "write it like 192.0.2.0/24")
+
+
+def _pci(value: str) -> str:
+    if match := re.fullmatch(r"([0-9a-f]{4}:)?([0-9a-f]{2}:[0-9a-f]{2})(\.0)?", value.lower()):
+        return f"{match[1] or '0000:'}{match[2]}"
+    raise BadValueError(f"{value!r} is not a GPU's PCI address", 'write it like "0000:01:00"')
+
+
+def matching(pattern: str, what: str, example: str) -> AfterValidator:
+    def check(value: str) -> str:
+        if not re.fullmatch(pattern, value):
+            raise BadValueError(f"{value!r} is not {what}", f"write it like {example}")
+        return value
+
+    return AfterValidator(check)
+
+
+def one_of(*choices: str) -> BeforeValidator:
+    def choose(value: object) -> str:
+        word = str(value).strip().lower()
+        for choice in choices:
+            if word.replace("_", "-") == choice.replace("_", "-"):
+                return choice
+        raise BadValueError(f"{value!r} is not one of its values", suggest(word, choices))
+
+    return BeforeValidator(choose)
+
+
+def not_yet(what: str, fix: str) -> Callable[[object], object]:
+    def refuse(_: object) -> object:
+        raise BadValueError(f"{what} is not in this release of zerolab", fix)
+
+    return refuse
+
+
+Text = Annotated[str, AfterValidator(_text)]
+Name = Annotated[str, AfterValidator(_name)]
+Flag = Annotated[bool, BeforeValidator(_flag)]
+Whole = Annotated[int, Field(ge=0, le=2**32 - 1), BeforeValidator(_number)]
+Count = Annotated[int, Field(ge=1, le=10**9), BeforeValidator(_number)]
+Real = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_number)]
+SizeBytes = Annotated[int, BeforeValidator(parse_size)]
+CpuMillis = Annotated[int, BeforeValidator(parse_cpu)]
+Address = Annotated[Text, AfterValidator(_address)]
+Subnet = Annotated[Text, AfterValidator(_subnet)]
+PciAddress = Annotated[Text, AfterValidator(_pci)]
+CardName = Annotated[Text, AfterValidator(card_name)]

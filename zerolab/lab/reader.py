@@ -1,0 +1,169 @@
+"""From a stack file to a `Lab`, or to every problem with it."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, get_args
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from zerolab.lab.document import Document, KeyPath, read_document
+from zerolab.lab.problems import BadValueError, Problem, suggest
+from zerolab.lab.schema import Lab
+from zerolab.lab.stack import Stack
+
+LAB_KEY = "zerolab:lab"
+SECRET_KEYS = ("zerolab:hf_token", "zerolab:ssh_key", "zerolab:proxmox_token")
+_ROOT = ("config", LAB_KEY)
+
+
+@dataclass(frozen=True)
+class Reading:
+    lab: Lab | None
+    """Without the runs that have problems, so that the rest can be planned in the same pass."""
+    problems: list[Problem]
+    document: Document
+
+    def locate(self, problem: Problem) -> Problem:
+        line = self.document.line((*_ROOT, *problem.path.split(".")))
+        return problem if problem.line else replace(problem, line=line)
+
+
+def read_lab(stack: Stack) -> Reading:
+    document = read_document(stack.file)
+    problems = [
+        Problem(_dotted(path[2:] if path[:2] == _ROOT else path), message, fix, document.line(path))
+        for path, message, fix in document.faults
+    ]
+    config = document.data.get("config") if isinstance(document.data, dict) else None
+    if not isinstance(config, dict):
+        config = {}
+    problems += _config_problems(config, document)
+    if LAB_KEY not in config:
+        fix = f"start the file with `config:`, put `{LAB_KEY}:` under it, and the lab under that"
+        return Reading(None, [*problems, Problem(LAB_KEY, "is missing", fix, 1)], document)
+    lab, invalid = validate_lab(config[LAB_KEY], document)
+    return Reading(lab, problems + invalid, document)
+
+
+def validate_lab(data: Any, document: Document) -> tuple[Lab | None, list[Problem]]:
+    try:
+        return Lab.model_validate(data), []
+    except ValidationError as failure:
+        errors = failure.errors()
+    problems = [_problem(error, document) for error in errors]
+    # A misspelt key is one problem, not also a missing one.
+    meant = {(p.path.rpartition(".")[0], p.fix) for p in problems}
+    problems = [
+        p
+        for p in problems
+        for parent, _, key in [p.path.rpartition(".")]
+        if p.message != "is missing" or (parent, f"did you mean {key}?") not in meant
+    ]
+    if not all(len(error["loc"]) > 1 and error["loc"][0] == "runs" for error in errors):
+        return None, problems
+    broken = {error["loc"][1] for error in errors}
+    sound = {name: run for name, run in data["runs"].items() if name not in broken}
+    return Lab.model_validate({**data, "runs": sound}), problems
+
+
+def _config_problems(config: Mapping[str, Any], document: Document) -> Iterator[Problem]:
+    for key, value in config.items():
+        line = document.line(("config", key))
+        if key in SECRET_KEYS:
+            if not (isinstance(value, dict) and "secure" in value):
+                fix = f"remove it, and run `pulumi config set --secret {key}`"
+                yield Problem(key, "is a secret in plain text", fix, line)
+        elif key in _keys(Lab):
+            yield Problem(key, f"stands beside {LAB_KEY}", f"indent it under {LAB_KEY}", line)
+        elif key != LAB_KEY and (key.startswith("zerolab:") or ":" not in key):
+            yield Problem(key, "is not a known key", suggest(key, (LAB_KEY, *SECRET_KEYS)), line)
+    for key in document.data if config else ():
+        if key in _keys(Lab):
+            line = document.line((key,))
+            yield Problem(key, "stands beside config", f"indent it under {LAB_KEY}", line)
+
+
+def _problem(error: ErrorDetails, document: Document) -> Problem:
+    path = tuple(str(part) for part in error["loc"] if part != "[key]")
+    spelling = document.spellings.get((*_ROOT, *path))
+    message, fix = _explain(error, path, spelling)
+    return Problem(_dotted(path), message, fix, document.line((*_ROOT, *path)))
+
+
+def _explain(error: ErrorDetails, path: KeyPath, spelling: str | None) -> tuple[str, str]:
+    value, context = error["input"], error.get("ctx", {})
+    shown = {dict: "a set of keys", list: "a list"}.get(type(value)) or repr(spelling or value)
+    match error["type"]:
+        case "value_error" if isinstance(cause := context["error"], BadValueError):
+            return str(cause), cause.fix
+        case "extra_forbidden":
+            return "is not a known key", _key_advice(path)
+        case "missing":
+            return "is missing", f"add `{path[-1]}:`"
+        case "string_type" if spelling:
+            kind = "" if isinstance(value, bool) else "the number "
+            message = f"YAML reads {spelling} as {kind}{value}, but text is needed"
+            return message, f'put it in quotes: "{spelling}"'
+        case "string_type":
+            return f"is {shown}, but text is needed", "give it one value"
+        case "int_type":
+            return f"{shown} is not a whole number", "write digits alone, like 64"
+        case "float_type" | "finite_number":
+            return f"{shown} is not a number", "write it like 0.01 or 2e-5"
+        case "bool_type":
+            return f"{shown} is neither true nor false", "write true or false"
+        case "list_type":
+            return f"{shown} is not a list", "write it like [a, b]"
+        case "model_type":
+            example = next(iter(_keys(_section_at(path))), None)
+            fix = f"write it like {{{example}: ...}}" if example else "write {}"
+            return f"is {shown}, but keys are needed", fix
+        case "dict_type":
+            return f"is {shown}, but named entries are needed", "write `NAME:` above each entry"
+        case "greater_than":
+            return f"{shown} is too small", f"use more than {context['gt']}"
+        case "greater_than_equal":
+            return f"{shown} is too small", f"use at least {context['ge']}"
+        case "less_than_equal":
+            return f"{shown} is too large", f"use at most {context['le']}"
+    return f"{shown}: {error['msg']}", "see the lab file reference"
+
+
+def _key_advice(path: KeyPath) -> str:
+    key = path[-1]
+    if ":" in key:
+        return f"put a space after the colon: {key.replace(':', ': ', 1)}"
+    if key != key.strip():
+        return "its line is indented with no-break spaces; use ordinary ones"
+    if any(word in key.lower() for word in ("token", "password", "secret")):
+        return f"secrets stand beside the lab: `pulumi config set --secret` takes {', '.join(SECRET_KEYS)}"
+    keys = _keys(_section_at(path[:-1]))
+    for name, field in _section_at(path[:-1]).model_fields.items():
+        inner = _section_in(field.annotation)
+        if inner and key in _keys(inner) and name not in ("nodes", "runs"):
+            return f"did you mean {name}: {{{key}: ...}}?"
+    return suggest(key, keys) if keys else "remove it"
+
+
+def _keys(section: type[BaseModel]) -> list[str]:
+    return [field.alias or name for name, field in section.model_fields.items()]
+
+
+def _section_in(annotation: object) -> type[BaseModel] | None:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return annotation
+    return next(filter(None, map(_section_in, get_args(annotation))), None)
+
+
+def _section_at(path: KeyPath) -> type[BaseModel]:
+    if path[:1] in (("nodes",), ("runs",)):
+        path = path[:1] + path[2:]  # the second part is the user's own name
+    section: type[BaseModel] = Lab
+    for key in path:
+        section = _section_in(section.model_fields[key].annotation) or section
+    return section
+
+
+def _dotted(path: KeyPath) -> str:
+    return ".".join(path) or LAB_KEY

@@ -1,0 +1,160 @@
+"""The lab file. `None` means "derive it". Rules that span keys are in `zerolab.plan`."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from zerolab.lab.fields import (
+    Address,
+    CardName,
+    Count,
+    CpuMillis,
+    Flag,
+    Name,
+    PciAddress,
+    Real,
+    SizeBytes,
+    Subnet,
+    Text,
+    Whole,
+    matching,
+    not_yet,
+    one_of,
+)
+
+MAX_WORKERS = 4096
+
+Role = Literal["control-plane", "worker", "storage"]
+Offload = Literal["none", "optimizer", "all", "nvme"]
+Precision = Literal["bf16", "fp16", "fp32"]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(strict=True, frozen=True, extra="forbid")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _empty_means_default(cls, data: Any) -> Any:
+        if data is None:
+            return {}
+        if not isinstance(data, dict):
+            return data
+        # A bare `sandbox:` or `ssh:` still says where the machines come from.
+        data = {k: {} if v is None and k in ("sandbox", "ssh") else v for k, v in data.items()}
+        known = {field.alias or name for name, field in cls.model_fields.items()}
+        return {k: v for k, v in data.items() if v is not None or k not in known}
+
+
+class Proxmox(Section):
+    endpoint: Annotated[Text, matching(r"https://\S+", "an HTTPS address", "https://pve:8006")]
+    datastore: Text = "local-lvm"
+    """Holds the VMs' disks."""
+    image_datastore: Text = "local"
+    bridge: Text = "vmbr0"
+    ca_file: Text | None = None
+    insecure: Flag = False
+
+
+class Ssh(Section):
+    """What is not set here comes from OpenSSH's own configuration and agent."""
+
+    user: Annotated[Text, matching(r"\w[\w.@-]*", "a user name", "ubuntu")] | None = None
+    """Root, or a user whose sudo asks for no password."""
+    port: Annotated[Count, Field(le=65535)] | None = None
+    key_file: Text | None = None
+
+
+class Sandbox(Section):
+    """Has no settings."""
+
+
+class Network(Section):
+    cidr: Subnet
+    gateway: Address
+
+
+class Gpus(Section):
+    model: CardName
+    pci: Annotated[
+        list[PciAddress], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)
+    ] = []
+    """The cards' addresses on the Proxmox host."""
+    count: Annotated[Count, Field(le=16)] | None = None
+    """For machines that exist already."""
+
+
+class Node(Section):
+    role: Annotated[Role, one_of("control-plane", "worker", "storage")] = "worker"
+    host: Text | None = None
+    """The Proxmox host."""
+    address: Address | None = None
+    gpus: Gpus | None = None
+    cores: Annotated[Count, Field(le=4096)] | None = None
+    memory_bytes: SizeBytes | None = Field(None, alias="memory")
+    disk_bytes: SizeBytes | None = Field(None, alias="disk")
+    vm_id: Annotated[Count, Field(ge=100, le=999_999_999)] | None = None
+    training: Flag | None = None
+    """Whether training pods run here: on workers, and on a control plane that has GPUs."""
+
+
+class Quota(Section):
+    cpu_millis: CpuMillis | None = Field(None, alias="cpu")
+    memory_bytes: SizeBytes | None = Field(None, alias="memory")
+    gpus: Annotated[Whole, Field(le=MAX_WORKERS)] | None = None
+    pods: Count | None = None
+
+
+class Storage(Section):
+    size_bytes: SizeBytes | None = Field(None, alias="size")
+    nfs: Annotated[Text, matching(r"\w[\w.-]*:/.*", "an NFS export", "nas:/export/lab")] | None = (
+        None
+    )
+    protect: Flag = True
+    """Whether Pulumi refuses to remove what serves /shared."""
+
+
+class Zero(Section):
+    stage: Annotated[Whole, Field(le=3)] | None = None
+    offload: Annotated[Offload, one_of("none", "optimizer", "all", "nvme")] | None = None
+
+
+class Run(Section):
+    model: Text
+    """A hub name, a folder, or a config.json to train from random weights."""
+    revision: Text | None = None
+    """A hub model's branch, tag or commit."""
+    data: Text
+    workers: Annotated[Count, Field(le=MAX_WORKERS)] | None = None
+    gpus_per_pod: Count | None = None
+    cpu_per_worker_millis: CpuMillis | None = Field(None, alias="cpu_per_worker")
+    memory_per_worker_bytes: SizeBytes | None = Field(None, alias="memory_per_worker")
+    global_batch: Count | None = None
+    """Rows in one optimizer step, over all workers."""
+    micro_batch: Count | None = None
+    sequence_length: Annotated[Count, Field(ge=2)] | None = None
+    zero: Zero | None = None
+    deepspeed_config: Text | None = None
+    precision: Annotated[Precision, one_of("bf16", "fp16", "fp32")] | None = None
+    lora: Annotated[None, BeforeValidator(not_yet("LoRA", "remove it, to tune in full"))] = None
+    steps: Count | None = None
+    epochs: Count | None = None
+    learning_rate: Annotated[Real, Field(gt=0, le=1)] = 2e-5
+    weight_decay: Real = 0.0
+    gradient_clipping: Real = 1.0
+    seed: Whole = 0
+    checkpoint_steps: Count = 500
+
+
+class Lab(Section):
+    schema_version: Annotated[Count, Field(le=1)] = Field(1, alias="schema")
+    proxmox: Proxmox | None = None
+    ssh: Ssh | None = None
+    sandbox: Annotated[Sandbox, BeforeValidator(lambda v: {} if v is True else v)] | None = None
+    kubeconfig: Text | None = None
+    network: Network | None = None
+    nodes: dict[Name, Node] = {}
+    quota: Quota = Quota()
+    storage: Storage = Storage()
+    image: Annotated[Text, matching(r"\w[\w./:@-]*", "an image", "example.org/ray:1")] | None = None
+    """Replaces the stock Ray image, under the same locked environment."""
+    runs: dict[Name, Run] = {}

@@ -1,0 +1,1 @@
+"""Pure arithmetic: from a lab to machines, a quota, pods and ZeRO configs."""

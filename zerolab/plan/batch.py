@@ -1,0 +1,53 @@
+"""global_batch = workers x micro_batch x accumulation"""
+
+from dataclasses import dataclass
+
+from zerolab.lab.problems import either
+from zerolab.lab.schema import Run
+from zerolab.plan.findings import Findings
+
+ROWS_PER_WORKER = 8
+MICRO_BATCH_TOKENS = 2048
+
+
+@dataclass(frozen=True)
+class Batch:
+    workers: int
+    micro_batch: int
+    accumulation: int
+
+    @property
+    def global_batch(self) -> int:
+        return self.workers * self.micro_batch * self.accumulation
+
+
+def plan_batch(
+    path: str, run: Run, workers: int, sequence_length: int, findings: Findings
+) -> Batch | None:
+    least = run.micro_batch or 1
+    total = run.global_batch or workers * least * max(1, ROWS_PER_WORKER // least)
+    unit = workers * least
+    if total % unit:
+        below = total // unit * unit
+        ways: list[object] = [size for size in (below, below + unit) if size]
+        if total % workers == 0:
+            ways.append(f"micro_batch: {_largest_divisor(total // workers, least)}")
+        elif total % least == 0:
+            pod = run.gpus_per_pod or 1
+            if total % (least * pod) == 0 and workers >= pod:
+                ways.append(
+                    f"workers: {pod * _largest_divisor(total // least // pod, workers // pod)}"
+                )
+        among = f"{workers} worker{'s' * (workers > 1)}"
+        among += f" with micro_batch {least}" if least > 1 else ""
+        findings.problem(
+            f"{path}.global_batch", f"{total} does not divide among {among}", f"use {either(ways)}"
+        )
+        return None
+    rows = total // workers
+    micro_batch = run.micro_batch or _largest_divisor(rows, MICRO_BATCH_TOKENS // sequence_length)
+    return Batch(workers, micro_batch, rows // micro_batch)
+
+
+def _largest_divisor(number: int, limit: int) -> int:
+    return next((d for d in range(min(number, limit, 2**16), 1, -1) if number % d == 0), 1)

@@ -1,0 +1,25 @@
+"""Reads a stack and plans it: the one way in for every command and for Pulumi."""
+
+from dataclasses import replace
+
+from zerolab.lab.models import resolve_models
+from zerolab.lab.problems import InvalidLabError
+from zerolab.lab.reader import read_lab
+from zerolab.lab.stack import Stack
+from zerolab.plan.findings import Findings
+from zerolab.plan.planner import Plan, plan_lab
+
+
+def load_plan(stack: Stack) -> Plan:
+    """Raises `InvalidLabError` with every problem, each with its line."""
+    reading = read_lab(stack)
+    problems = reading.problems
+    if reading.lab:
+        models, unknown_models, notes = resolve_models(reading.lab, stack)
+        plan = plan_lab(reading.lab, models)
+        problems = problems + unknown_models + plan.findings.problems
+        if not problems:
+            blockers = [reading.locate(blocker) for blocker in plan.findings.blockers]
+            return replace(plan, findings=Findings([], blockers, notes + plan.findings.notes))
+    located = sorted(map(reading.locate, problems), key=lambda problem: problem.line or 0)
+    raise InvalidLabError(stack.label, located)

@@ -1,0 +1,186 @@
+"""Machines: each one's size follows from its own entry alone."""
+
+import ipaddress
+import math
+from dataclasses import dataclass
+
+from zerolab.lab.cards import CARDS, Card
+from zerolab.lab.problems import either
+from zerolab.lab.schema import Lab, Node, Role
+from zerolab.lab.units import GIB, format_cpu, format_size
+from zerolab.plan.findings import Findings
+from zerolab.plan.resources import PER_GPU, Resources
+
+SOURCES = ("proxmox", "ssh", "sandbox", "kubeconfig")
+POD_SUBNET = "10.244.0.0/16"
+SERVICE_SUBNET = "10.96.0.0/12"
+
+# The operating system, kubelet and pods outside the quota; on a control plane, Kubernetes too.
+_SYSTEM = {
+    "worker": Resources(1000, 2 * GIB),
+    "control-plane": Resources(1250, 3 * GIB),
+    "storage": Resources(1000, 1 * GIB),
+}
+_USABLE = 31 / 32  # the kernel keeps the rest for its page tables
+
+# Sized for a two-core computer, since each stand-in machine reports all of the host's cores.
+_SANDBOX_NODES = {
+    "cp-1": Node.model_validate(
+        {"role": "control-plane", "training": True, "cores": 2, "memory": "14Gi"}
+    ),
+    "worker-1": Node.model_validate({"cores": 2, "memory": "13Gi"}),
+}
+
+
+@dataclass(frozen=True)
+class NodePlan:
+    name: str
+    role: Role
+    training: bool
+    host: str | None
+    address: str | None
+    vm_id: int | None
+    cores: int
+    memory_bytes: int
+    disk_bytes: int
+    card: Card | None
+    pci: tuple[str, ...]
+    room: Resources
+    """What it leaves for the pods of `ai-training`."""
+    reason: str
+
+
+def machine_source(lab: Lab, findings: Findings) -> str:
+    given = [source for source in SOURCES if getattr(lab, source) is not None]
+    if not given:
+        findings.problem("nodes", "the lab has no source of machines", f"add {either(SOURCES)}")
+    for extra in given[1:]:
+        findings.problem(extra, f"the lab takes its machines from {given[0]} already", "keep one")
+    return given[0] if given else ""
+
+
+def plan_nodes(lab: Lab, source: str, findings: Findings) -> dict[str, NodePlan]:
+    entries = lab.nodes or (_SANDBOX_NODES if source == "sandbox" else {})
+    nodes = {name: _size(name, entries[name], findings) for name in sorted(entries)}
+    for name, node in entries.items():
+        _check_entry(name, node, source, findings)
+    if source in ("proxmox", "ssh", "sandbox"):
+        _check_roles(nodes, findings)
+        _check_addresses(nodes, lab, findings)
+    if source == "proxmox" and not lab.network:
+        fix = "add network: {cidr: 192.0.2.0/24, gateway: 192.0.2.1}, with your own numbers"
+        findings.problem("network", "VMs need a subnet and a gateway", fix)
+    return nodes
+
+
+def _size(name: str, node: Node, findings: Findings) -> NodePlan:
+    gpus = (node.gpus.count or len(node.gpus.pci)) if node.gpus else 0
+    training = node.role == "worker" or gpus > 0 if node.training is None else node.training
+    system = _SYSTEM[node.role]
+    wanted = PER_GPU * max(gpus, 1) if training else Resources()
+
+    least_cores = max(2, math.ceil(system.cpu_millis / 1000))
+    least_bytes = math.ceil(system.memory_bytes / _USABLE / GIB) * GIB
+    cores = node.cores or max(least_cores, math.ceil((wanted + system).cpu_millis / 1000))
+    memory_bytes = (
+        node.memory_bytes or math.ceil((wanted + system).memory_bytes / _USABLE / GIB) * GIB
+    )
+    if cores < least_cores and node.role != "storage":
+        message = f"the system alone takes {format_cpu(system.cpu_millis)} of its {cores} CPU"
+        findings.problem(f"nodes.{name}.cores", message, f"use at least {least_cores}")
+    if memory_bytes < least_bytes:
+        message = f"{format_size(memory_bytes)} is less than the system takes on a {node.role} node"
+        findings.problem(
+            f"nodes.{name}.memory", message, f"use at least {format_size(least_bytes)}"
+        )
+
+    room = Resources()
+    if training:
+        cpu_millis = cores * 1000 - system.cpu_millis if node.cores else wanted.cpu_millis
+        room_bytes = int(memory_bytes * _USABLE - system.memory_bytes) // GIB * GIB
+        room = Resources(max(cpu_millis, 0), max(room_bytes, 0), gpus)
+    return NodePlan(
+        name=name,
+        role=node.role,
+        training=training,
+        host=node.host,
+        address=node.address,
+        vm_id=node.vm_id,
+        cores=cores,
+        memory_bytes=memory_bytes,
+        # The Ray image and one training environment take about 20Gi.
+        disk_bytes=node.disk_bytes or (100 if training else 40) * GIB,
+        card=CARDS[node.gpus.model] if node.gpus else None,
+        pci=tuple(node.gpus.pci) if node.gpus else (),
+        room=room,
+        reason=f"{system} for the system, " + (f"{room} for pods" if training else "no training"),
+    )
+
+
+def _check_entry(name: str, node: Node, source: str, findings: Findings) -> None:
+    path = f"nodes.{name}"
+    if source == "proxmox" and not node.host:
+        findings.problem(f"{path}.host", "is missing", "name the Proxmox host that runs this VM")
+    if source in ("proxmox", "ssh") and not node.address:
+        findings.problem(f"{path}.address", "is missing", "give the machine's static IPv4 address")
+    if source == "sandbox" and node.address:
+        findings.problem(f"{path}.address", "the sandbox gives out its own addresses", "remove it")
+    if node.role == "storage" and (node.gpus or node.training):
+        findings.problem(path, "a storage node is outside Kubernetes", "remove gpus and training")
+    if node.training is False and (node.gpus or node.role == "worker"):
+        findings.problem(
+            f"{path}.training", "a worker, or a node with GPUs, is there to train", "remove it"
+        )
+    if not (gpus := node.gpus):
+        return
+    if source == "sandbox":
+        findings.problem(f"{path}.gpus", "sandbox machines have no GPUs", "remove it")
+    elif not gpus.pci and (source == "proxmox" or not gpus.count):
+        fix = 'add pci: ["0000:01:00"]' if source == "proxmox" else "add count: 1"
+        findings.problem(f"{path}.gpus", "does not say which cards, or how many", fix)
+    elif gpus.pci and gpus.count not in (None, len(gpus.pci)):
+        message = f"is {gpus.count}, but pci lists {len(gpus.pci)}"
+        findings.problem(f"{path}.gpus.count", message, "remove count")
+
+
+def _check_roles(nodes: dict[str, NodePlan], findings: Findings) -> None:
+    for role in "control-plane", "storage":
+        holders = [name for name, node in nodes.items() if node.role == role]
+        for name in holders[1:]:
+            message = f"{holders[0]} is the {role} node already, and a lab has one"
+            findings.problem(f"nodes.{name}.role", message, "make this one a worker")
+    if not any(node.role == "control-plane" for node in nodes.values()):
+        findings.problem("nodes", "there is no control plane", "give one node role: control-plane")
+    elif not any(node.training for node in nodes.values()):
+        fix = "add a worker, or set training: true on the control plane"
+        findings.problem("nodes", "no node takes training pods", fix)
+
+
+def _check_addresses(nodes: dict[str, NodePlan], lab: Lab, findings: Findings) -> None:
+    owners: dict[str, str] = {}
+
+    def claim(path: str, what: str) -> None:
+        if what in owners:
+            findings.problem(path, f"{what} is taken by {owners[what]}", "use another")
+        owners.setdefault(what, path)
+
+    def place(path: str, address: str) -> None:
+        claim(path, address)
+        ip = ipaddress.IPv4Address(address)
+        if lab.network and ip not in ipaddress.IPv4Network(lab.network.cidr):
+            message = f"{address} is outside network.cidr, {lab.network.cidr}"
+            findings.problem(path, message, "correct one of the two")
+        for subnet in POD_SUBNET, SERVICE_SUBNET:
+            if ip in ipaddress.IPv4Network(subnet):
+                message = f"{address} is in {subnet}, which Kubernetes uses inside the cluster"
+                findings.problem(path, message, "use an address outside it")
+
+    if lab.network:
+        place("network.gateway", lab.network.gateway)
+    for name, node in nodes.items():
+        if node.address:
+            place(f"nodes.{name}.address", node.address)
+        if node.vm_id:
+            claim(f"nodes.{name}.vm_id", f"VM id {node.vm_id}")
+        for device in node.pci:
+            claim(f"nodes.{name}.gpus.pci", f"{device} on {node.host or name}")

@@ -1,0 +1,1 @@
+"""New Pulumi projects that use the installed package."""

@@ -1,0 +1,1 @@
+"""Stand-in machines on this computer. They yield SSH hosts, and the stack knows no more."""

@@ -1,0 +1,1 @@
+"""Pinned programs, downloaded or built into the cache."""

@@ -1,0 +1,48 @@
+"""Builds programs from Go modules. Go checks every module against its checksum database."""
+
+import json
+import logging
+import shutil
+import tempfile
+from pathlib import Path
+
+from zerolab import versions
+from zerolab.tools.conda import conda_prefix
+from zerolab.tools.process import run
+
+log = logging.getLogger(__name__)
+
+_ENVIRONMENT = {
+    "CGO_ENABLED": "0",
+    "GOFLAGS": "-mod=mod -buildvcs=false",
+    "GOGC": "400",
+    "GOTOOLCHAIN": "auto",
+    "GOWORK": "off",
+}
+# Without optimisation a build takes under half the time, and the programs mostly wait on others.
+_QUICK = ("-trimpath", "-gcflags=all=-N -l -dwarf=false")
+
+
+def _go(*arguments: str | Path, cwd: Path) -> str:
+    program = shutil.which("go") or conda_prefix(versions.GO_PACKAGES) / "bin/go"
+    return run(program, *arguments, cwd=cwd, env=_ENVIRONMENT)
+
+
+def module_source(module: str) -> Path:
+    """The read-only folder of `module`, given as path@version."""
+    with tempfile.TemporaryDirectory() as work:
+        return Path(json.loads(_go("mod", "download", "-json", module, cwd=Path(work)))["Dir"])
+
+
+def build(target: Path, module: str, package: str = "", *, main: str = "", link: str = "") -> None:
+    """Builds a package of `module`, or a program that imports it and whose source is `main`."""
+    log.info("Building %s from %s", target.name, module)
+    with tempfile.TemporaryDirectory() as name:
+        work = Path(name)
+        _go("mod", "init", "build", cwd=work)
+        # Not `go get`, which would also fetch what only the module's root package imports.
+        _go("mod", "edit", f"-require={module}", cwd=work)
+        if main:
+            (work / "main.go").write_text(main)
+        path = "." if main else f"{module.partition('@')[0]}/{package}".rstrip("/")
+        _go("build", *_QUICK, f"-ldflags=-s -w {link}", "-o", target, path, cwd=work)

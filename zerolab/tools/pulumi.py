@@ -1,0 +1,135 @@
+"""Pulumi, its Kubernetes provider and KubeRay's CRDs: downloaded, or else built from source."""
+
+import logging
+import os
+import platform
+import shutil
+import sys
+import tarfile
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from zerolab import cache, versions
+from zerolab.errors import UnreachableError, ZerolabError
+from zerolab.tools import go
+
+log = logging.getLogger(__name__)
+
+_PROVIDER_MAIN = f"""package main
+
+import "github.com/pulumi/pulumi-kubernetes/provider/v4/pkg/provider"
+
+func main() {{ provider.Serve("kubernetes", "{versions.PULUMI_KUBERNETES}", []byte("{{}}"), nil) }}
+"""
+
+
+@dataclass(frozen=True)
+class Release:
+    """An official archive, the release's list of checksums, and how to do without both."""
+
+    name: str
+    base_url: str
+    archive: str
+    checksums: str
+    build: Callable[[Path], None]
+
+    def install(self) -> Path:
+        return cache.cached(self.name, self._fill)
+
+    def _fill(self, folder: Path) -> None:
+        try:
+            log.info("Downloading %s", self.name)
+            self._unpack(folder)
+        except UnreachableError as error:
+            log.info("%s. Building it instead, which takes 5 to 10 minutes on two cores", error)
+            self.build(folder)
+
+    def _unpack(self, folder: Path) -> None:
+        with tempfile.TemporaryDirectory() as name:
+            listing, archive = Path(name, self.checksums), Path(name, self.archive)
+            for file in listing, archive:
+                cache.download(f"{self.base_url}/{file.name}", file)
+            words = listing.read_text().split()
+            if self.archive not in words:
+                raise ZerolabError(f"{self.checksums} has no checksum for {self.archive}")
+            cache.check_sha256(archive, words[words.index(self.archive) - 1])
+            with tarfile.open(archive) as tar:
+                for member in tar:
+                    if member.isfile():
+                        tar.extract(
+                            member.replace(name=Path(member.name).name), folder, filter="data"
+                        )
+
+
+def _build_cli(folder: Path) -> None:
+    version = f"-X github.com/pulumi/pulumi/sdk/v3/go/common/version.Version=v{versions.PULUMI}"
+    go.build(folder / "pulumi", versions.PULUMI_MODULE, "cmd/pulumi", link=version)
+    host = "pulumi-language-python"
+    go.build(folder / host, versions.PULUMI_LANGUAGE_MODULE, f"python/cmd/{host}")
+    sdk = go.module_source(versions.PULUMI_SDK_MODULE) / "python"
+    for script in sdk / f"cmd/{host}-exec", sdk / "dist/pulumi-resource-pulumi-python":
+        shutil.copyfile(script, folder / script.name).chmod(0o755)
+
+
+def _build_provider(folder: Path) -> None:
+    # The provider's own main embeds generated files that its module lacks.
+    target = folder / "pulumi-resource-kubernetes"
+    go.build(target, versions.PULUMI_KUBERNETES_MODULE, main=_PROVIDER_MAIN)
+
+
+_SYSTEM = platform.system().lower()
+_ARM = platform.machine() in ("arm64", "aarch64")
+CLI = Release(
+    f"pulumi-{versions.PULUMI}",
+    f"https://github.com/pulumi/pulumi/releases/download/v{versions.PULUMI}",
+    f"pulumi-v{versions.PULUMI}-{_SYSTEM}-{'arm64' if _ARM else 'x64'}.tar.gz",
+    f"pulumi-{versions.PULUMI}-checksums.txt",
+    _build_cli,
+)
+PROVIDER = Release(
+    f"pulumi-kubernetes-{versions.PULUMI_KUBERNETES}",
+    f"https://github.com/pulumi/pulumi-kubernetes/releases/download/v{versions.PULUMI_KUBERNETES}",
+    f"pulumi-resource-kubernetes-v{versions.PULUMI_KUBERNETES}-{_SYSTEM}"
+    f"-{'arm64' if _ARM else 'amd64'}.tar.gz",
+    f"pulumi-kubernetes_{versions.PULUMI_KUBERNETES}_checksums.txt",
+    _build_provider,
+)
+
+
+def _own_pulumi() -> Path | None:
+    """A Pulumi that the user installed."""
+    found = shutil.which("pulumi")
+    return Path(found) if found and cache.cache_dir() not in Path(found).parents else None
+
+
+def install() -> None:
+    if own := _own_pulumi():
+        log.info("Using the Pulumi at %s", own)
+    else:
+        CLI.install()
+    PROVIDER.install()
+    try:
+        cache.kuberay_crd_files()
+    except UnreachableError:
+        source = go.module_source(versions.KUBERAY_MODULE) / "config/crd/bases"
+        names = versions.KUBERAY_CRD_SHA256
+        cache.cached(
+            cache.KUBERAY_CRDS, lambda to: [shutil.copyfile(source / n, to / n) for n in names]
+        )
+        cache.kuberay_crd_files()
+
+
+def environment() -> dict[str, str]:
+    """The variables with which `pulumi` finds the installed programs and this Python."""
+    releases = [PROVIDER] if _own_pulumi() else [CLI, PROVIDER]
+    ours = [str(cache.cache_dir() / item.name) for item in releases if cache.is_cached(item.name)]
+    path = dict.fromkeys([*ours, *os.environ.get("PATH", "").split(os.pathsep)])
+    variables = {"PATH": os.pathsep.join(path), "PULUMI_PYTHON_CMD": sys.executable}
+    if len(ours) == 2:
+        # A pinned Pulumi has nothing to look for. Left alone it would also fetch the plugin of
+        # every SDK in the environment, used or not.
+        variables["PULUMI_SKIP_UPDATE_CHECK"] = "true"
+        variables["PULUMI_DISABLE_AUTOMATIC_PLUGIN_ACQUISITION"] = "true"
+    return variables

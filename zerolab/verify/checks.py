@@ -1,0 +1,159 @@
+"""Each check returns what it found, or raises with what is wrong and how to mend it."""
+
+import secrets
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from kubernetes.utils import parse_quantity
+
+from zerolab.errors import UnreachableError, ZerolabError
+from zerolab.jobs.files import Files, open_files
+from zerolab.jobs.rayjob import RAYJOBS
+from zerolab.kube import ApiError, Kube, is_ready, path_of
+from zerolab.lab.stack import SHARED
+from zerolab.plan import published
+from zerolab.plan.planner import Plan
+from zerolab.plan.published import NAMESPACE, SYSTEM_NAMESPACE
+from zerolab.plan.resources import GPU, Resources
+
+_REDEPLOY = "run `pulumi up --refresh`"
+_PROBE = f"{SHARED}/.verify"
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    status: Literal["ok", "failed", "unknown"]
+    message: str
+    fix: str = ""
+
+
+def verify(kube: Kube, plan: Plan) -> Iterator[Check]:
+    checks: dict[str, Callable[[Kube, Plan], str]] = {
+        "nodes": _nodes,
+        "dns": _dns,
+        "operator": _operator,
+        "storage": _storage,
+        "configmaps": _config_maps,
+        "quota": _quota,
+    }
+    kube.call("GET", "/version")
+    for name, check in checks.items():
+        try:
+            yield Check(name, "ok", check(kube, plan))
+        except ZerolabError as error:
+            unknown = isinstance(error, UnreachableError)
+            yield Check(name, "unknown" if unknown else "failed", error.message, error.fix)
+
+
+def _nodes(kube: Kube, plan: Plan) -> str:
+    live = {node["metadata"]["name"]: node for node in kube.items(path_of("nodes"))}
+    names = [name for name, node in plan.nodes.items() if node.role != "storage"] or list(live)
+    if bad := [name for name in names if name not in live or not is_ready(live[name])]:
+        fix = "check that the machine is running, and see `journalctl -u kubelet` on it"
+        raise ZerolabError(f"not Ready: {', '.join(bad)}", fix)
+    for name, node in plan.nodes.items():
+        if (
+            found := int(
+                live.get(name, {"status": {}})["status"].get("allocatable", {}).get(GPU, 0)
+            )
+        ) < node.room.gpus:
+            message = f"{name} offers {found} of its {node.room.gpus} GPUs"
+            raise ZerolabError(message, "check NVIDIA's driver and device plugin on it")
+    return f"Ready: {', '.join(names)}"
+
+
+def _on_each_node(kube: Kube, plan: Plan, probe: Callable[[Files], None], fix: str) -> str:
+    """Runs `probe` in a pod on every node that takes training pods, and returns their names."""
+    selector = f"{published.APP_LABEL}={published.NODE_POD}"
+    pods = {
+        pod["spec"].get("nodeName", ""): pod
+        for pod in kube.items(path_of("pods", SYSTEM_NAMESPACE), selector)
+    }
+    names = [name for name, node in plan.nodes.items() if node.training] or sorted(pods)
+    for name in names or ["any node"]:
+        if name not in pods or not is_ready(pods[name]):
+            raise ZerolabError(f"the pod {published.NODE_POD} is not running on {name}", _REDEPLOY)
+        with open_files(kube, SYSTEM_NAMESPACE, pods[name]["metadata"]["name"]) as files:
+            try:
+                probe(files)
+            except UnreachableError:
+                raise
+            except ZerolabError as error:
+                raise ZerolabError(f"on {name}: {error.message}", fix) from None
+    return ", ".join(names)
+
+
+def _dns(kube: Kube, plan: Plan) -> str:
+    expected = kube.call("GET", path_of("services", "default", "kubernetes"))["spec"]["clusterIP"]
+
+    def resolve(files: Files) -> None:
+        if (found := files.ask("resolve", name="kubernetes.default.svc")["address"]) != expected:
+            raise ZerolabError(f"kubernetes.default.svc is {found}, not {expected}")
+
+    fix = "see the coredns pods in kube-system; nodes must reach each other on UDP 8472"
+    return f"cluster names resolve on {_on_each_node(kube, plan, resolve, fix)}"
+
+
+def _operator(kube: Kube, _: Plan) -> str:
+    operator = kube.find(path_of("apps/v1/deployments", SYSTEM_NAMESPACE, published.OPERATOR))
+    if not (operator and operator["status"].get("readyReplicas")):
+        raise ZerolabError("the KubeRay operator is not running", _REDEPLOY)
+    if kube.find(path_of(RAYJOBS, NAMESPACE), limit="1") is None:
+        raise ZerolabError("the cluster does not know RayJobs", _REDEPLOY)
+    return "KubeRay is running"
+
+
+def _storage(kube: Kube, plan: Plan) -> str:
+    with open_files(kube) as reader:
+
+        def write(files: Files) -> None:
+            # A draft, which goes when the session ends.
+            path, mark = files.ask("draft", path=_PROBE)["path"], secrets.token_bytes(16)
+            files.append(path, mark)
+            if reader.tail(path) != mark:
+                raise ZerolabError(f"what was written to {SHARED} is not seen in {NAMESPACE}")
+
+        fix = "the export must have space, and be writable by user 1000 from every node"
+        return f"{SHARED} is written from {_on_each_node(kube, plan, write, fix)}, and read back"
+
+
+def _config_maps(kube: Kube, plan: Plan) -> str:
+    expected = published.config_maps(plan)
+    wrong = []
+    for name, files in expected.items():
+        if not (live := kube.find(path_of("configmaps", NAMESPACE, name))):
+            wrong.append(f"{name} is missing")
+            continue
+        data = live.get("data", {})
+        wrong += [
+            f"{name}/{key} differs"
+            for key in sorted({*files, *data})
+            if files.get(key) != data.get(key)
+        ]
+    if wrong:
+        raise ZerolabError(f"not as planned: {'; '.join(wrong)}", _REDEPLOY)
+    return f"all {len(expected)} are as planned"
+
+
+def _quota(kube: Kube, plan: Plan) -> str:
+    live = kube.find(path_of("resourcequotas", NAMESPACE, published.QUOTA))
+    if not (live and plan.quota):
+        raise ZerolabError(f"there is no {published.QUOTA}", _REDEPLOY)
+    for key, amount in plan.quota.as_quota().items():
+        found = live["spec"].get("hard", {}).get(key)
+        if found is None or parse_quantity(found) != parse_quantity(amount):
+            raise ZerolabError(f"its {key} is {found}, and the plan has {amount}", _REDEPLOY)
+    greedy = Resources(1, 2**20, plan.quota.gpus + 1)
+    container = {"name": "greedy", "image": plan.runtime.image, "resources": greedy.as_container()}
+    pod = {"metadata": {"generateName": "zerolab-verify-"}, "spec": {"containers": [container]}}
+    asking = f"a pod that asks for {greedy.gpus} GPU{'s' * (greedy.gpus > 1)}"
+    try:
+        # A dry run passes through the same admission, and cannot leave a pod behind.
+        kube.call("POST", path_of("pods", NAMESPACE), pod, dryRun="All")
+    except ApiError as error:
+        if "exceeded quota" in error.message and GPU in error.message:
+            return f"{asking} is refused: {error.message[error.message.index('exceeded quota') :]}"
+        raise
+    raise ZerolabError(f"{asking} was admitted", "turn on the API server's ResourceQuota admission")
