@@ -16,7 +16,7 @@ _INPUTS = ("address", "connection", "private_key", "script", "values", "helper")
 _FIRST_CONTACT_S = 300
 _LATER_CONTACT_S = 60
 _DRIFTED = 3
-"""What `differs` in run-step.sh exits with."""
+"""What `differs` in functions.sh exits with."""
 
 Properties = dict[str, Any]
 

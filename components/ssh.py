@@ -47,8 +47,8 @@ def run_script(
     For `patience_s`, a host that does not answer is taken to be booting, and is tried again.
     """
     assignments = "".join(f"export {key}={shlex.quote(value)}\n" for key, value in values.items())
-    runner = (SCRIPTS / "run-step.sh").read_text("utf-8")
-    bundle = _tar({"run-step.sh": runner, "step.sh": script, "values": assignments})
+    common = {name: (SCRIPTS / name).read_text("utf-8") for name in ("run-step.sh", "functions.sh")}
+    bundle = _tar({**common, "step.sh": script, "values": assignments})
     remote = shlex.join(["sh", "-c", _REMOTE, "sh", "sh", "-c", _UNPACK, action])
     deadline = time.monotonic() + patience_s
     with tempfile.TemporaryDirectory() as name:

@@ -9,5 +9,5 @@ config:
         global_batch: 8
         micro_batch: 4
         sequence_length: 48
-        steps: 20
-        learning_rate: 3e-4
+        steps: 12
+        learning_rate: 0.0003

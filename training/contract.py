@@ -125,7 +125,7 @@ class Contract:
         run = json.loads((folder / "run.json").read_bytes())
         if (found := run.get("format_version")) != FORMAT_VERSION:
             raise RunError(
-                f"{folder}/run.json has format {found}, and this entrypoint reads {FORMAT_VERSION}; "
+                f"run.json has format {found}, and this entrypoint reads {FORMAT_VERSION}; "
                 "run `pulumi up` and `zerolab train` with the same release of zerolab"
             )
         return cls(RunSpec(**run), json.loads((folder / "ds_config.json").read_bytes()))

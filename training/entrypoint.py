@@ -21,6 +21,8 @@ from zerolab.training.contract import (
 )
 
 _LOCAL_OBJECT_STORE_BYTES = 200 * 2**20
+# Ray Train says this every second when the dashboard is off.
+_NOISE = "Failed to query Ray Train Controller actor state"
 
 
 def main(contract_folder: Path) -> int:
@@ -48,7 +50,8 @@ def main(contract_folder: Path) -> int:
 
 def _copy_output_to(log: Path) -> None:
     """Ray sends the workers' output here too, so the file has the whole run, and outlives it."""
-    tee = subprocess.Popen(["tee", "-a", log], stdin=subprocess.PIPE)
+    script = 'grep --line-buffered --text -vF "$0" | tee -a "$1"'
+    tee = subprocess.Popen(["sh", "-c", script, _NOISE, log], stdin=subprocess.PIPE)
     assert tee.stdin
     for stream in sys.stdout, sys.stderr:
         os.dup2(tee.stdin.fileno(), stream.fileno())

@@ -8,14 +8,14 @@ apply() {
   fi
   [[ $(ip -4 address) == *" $ADDRESS/"* ]] ||
     fail "none of its interfaces has the address $ADDRESS" "set nodes.$NODE.address to one that the machine itself has"
-  local cores memory_mib
-  cores=$(nproc)
-  memory_mib=$(awk '/^MemTotal/ { print int($2 / 1024) }' /proc/meminfo)
-  ((cores >= CORES)) || fail "it has $cores cores, and the plan counts on $CORES" "set nodes.$NODE.cores: $cores"
+  local found_cores found_mib
+  found_cores=$(nproc)
+  found_mib=$(awk '/^MemTotal/ { print int($2 / 1024) }' /proc/meminfo)
+  ((found_cores >= CORES)) || fail "it has $found_cores cores, and the plan counts on $CORES" "set nodes.$NODE.cores: $found_cores"
   # The kernel and the firmware keep a part of what is installed.
-  ((memory_mib >= MEMORY_MIB * 93 / 100)) ||
-    fail "it has ${memory_mib}Mi of memory, and the plan counts on ${MEMORY_MIB}Mi" "set nodes.$NODE.memory: ${memory_mib}Mi"
-  write "$claim" <<<"$LAB" || true
+  ((found_mib >= MEMORY_MIB * 93 / 100)) ||
+    fail "it has ${found_mib}Mi of memory, and the plan counts on ${MEMORY_MIB}Mi" "set nodes.$NODE.memory: ${found_mib}Mi"
+  write "$claim" <<<"$LAB"
 }
 
 check() {

@@ -3,10 +3,10 @@
 table=/etc/exports.d/zerolab.exports
 
 exports() {
-  local client clients
-  read -ra clients <<<"$CLIENTS"
+  local client addresses
+  read -ra addresses <<<"$CLIENTS"
   # Whoever writes, a file belongs to the pods' user.
-  for client in "${clients[@]}"; do
+  for client in "${addresses[@]}"; do
     echo "$FOLDER $client(rw,sync,no_subtree_check,all_squash,anonuid=$OWNER,anongid=$GROUP)"
   done
 }
@@ -15,7 +15,7 @@ apply() {
   command -v exportfs >/dev/null || install_packages nfs-kernel-server
   mkdir -p "$FOLDER"
   chown "$OWNER:$GROUP" "$FOLDER"
-  exports | write "$table" || true
+  exports | write "$table"
   systemctl enable --quiet --now nfs-server
   exportfs -ra
 }

@@ -8,7 +8,7 @@ install_kubernetes() {
   install_packages ca-certificates curl
   mkdir -p "${key%/*}"
   curl --fail --silent --show-error --location --output "$key" "$source/Release.key"
-  write /etc/apt/sources.list.d/kubernetes.list <<<"deb [signed-by=$key] $source/ /" || true
+  write /etc/apt/sources.list.d/kubernetes.list <<<"deb [signed-by=$key] $source/ /"
   install_packages {kubeadm,kubelet,kubectl}"=$VERSION-*"
   apt-mark hold kubeadm kubelet kubectl >&2
 }
@@ -50,9 +50,9 @@ apply() {
   [[ $(kubeadm version -o short) == "v$VERSION" ]] ||
     fail "it has kubeadm $(kubeadm version -o short), and zerolab needs v$VERSION" "remove the packages kubeadm, kubelet and kubectl"
 
-  write /etc/modules-load.d/zerolab.conf <<<br_netfilter || true
+  write /etc/modules-load.d/zerolab.conf <<<br_netfilter
   [[ -d /proc/sys/net/bridge ]] || modprobe br_netfilter
-  printf '%s = 1\n' net.ipv4.ip_forward net.bridge.bridge-nf-call-iptables | write "$sysctl_file" || true
+  printf '%s = 1\n' net.ipv4.ip_forward net.bridge.bridge-nf-call-iptables | write "$sysctl_file"
   sysctl --quiet --load "$sysctl_file"
 
   if ! grep -qxF "$API_ADDRESS $API_NAME" /etc/hosts; then
@@ -64,7 +64,10 @@ apply() {
     cp --backup=numbered "$containerd_file" "$containerd_file.before-zerolab"
   fi
   containerd_config >config.toml
-  if write "$containerd_file" <config.toml; then systemctl restart containerd; fi
+  if ! cmp -s config.toml "$containerd_file"; then
+    write "$containerd_file" <config.toml
+    systemctl restart containerd
+  fi
   systemctl enable --quiet containerd kubelet
   systemctl start containerd
 }

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Callable
 
 import typer
 
@@ -21,34 +22,35 @@ from zerolab.cli import (
 from zerolab.cli.output import reporting_errors
 
 
-def _group(text: str) -> typer.Typer:
-    return typer.Typer(
+def _group(text: str, *commands: Callable[..., None]) -> typer.Typer:
+    group = typer.Typer(
         help=text,
         no_args_is_help=True,
         add_completion=False,
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
     )
+    for command in commands:
+        group.command(command.__name__.rstrip("_"))(reporting_errors(command))
+    return group
 
 
-app = _group("Plan a lab, check it and train on it. `pulumi up` deploys it.")
-for _command in (
+app = _group(
+    "Plan a lab, check it and train on it. `pulumi up` deploys it.",
     *(init.init, plan.plan, verify.verify, train.train, status.status, logs.logs, stop.stop),
     *(dashboard.dashboard, files.put, files.get, files.ls),
-):
-    app.command()(reporting_errors(_command))
-
-for _name, _text, _commands in (
-    (
-        "sandbox",
+)
+app.add_typer(
+    _group(
         "Stand-in machines on this computer. Needs Linux and root.",
-        (sandbox.up, sandbox.down, sandbox.exec_, sandbox.build),
+        sandbox.up,
+        sandbox.down,
+        sandbox.exec_,
+        sandbox.build,
     ),
-    ("tools", "The pinned Pulumi and its provider.", (tools.install, tools.env)),
-):
-    app.add_typer(_inner := _group(_text), name=_name)
-    for _member in _commands:
-        _inner.command(_member.__name__.rstrip("_"))(reporting_errors(_member))
+    name="sandbox",
+)
+app.add_typer(_group("The pinned Pulumi and its provider.", tools.install, tools.env), name="tools")
 
 
 def main() -> None:

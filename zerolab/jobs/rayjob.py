@@ -20,6 +20,9 @@ RAY_VARIABLES = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_DEDUP_LOGS": "0",
     "RAY_COLOR_PREFIX": "0",
+    "RAY_TRAIN_ENABLE_PRINT_PATCH": "0",  # or every line of a rank is logged twice
+    # Large CPU tensors get huge pages. Without, page faults take most of a step on a CPU.
+    "THP_MEM_ALLOC_ENABLE": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "TOKENIZERS_PARALLELISM": "false",
@@ -27,6 +30,7 @@ RAY_VARIABLES = {
 
 _MAX_NAME = 47
 _CODE = "/opt/zerolab/code"
+_IMAGE_PATH = "/usr/local/nvidia/bin:/usr/local/cuda/bin:/usr/local/bin:/usr/sbin:/usr/bin:/bin"
 _HOME = "/home/zerolab"
 # Batches never pass through Ray's object store, which by default takes 30% of a pod's memory.
 _OBJECT_STORE = {"object-store-memory": str(200 * 2**20)}
@@ -126,7 +130,7 @@ def _pod(contract: Contract, runtime: Runtime, size: Resources) -> Manifest:
     environment = f"{ENVIRONMENTS_IN_POD}/{runtime.environment}"
     variables = {
         **RAY_VARIABLES,
-        "PATH": f"{environment}/bin:/usr/local/nvidia/bin:/usr/local/cuda/bin:/usr/local/bin:/usr/sbin:/usr/bin:/bin",
+        "PATH": f"{environment}/bin:{_IMAGE_PATH}",
         "PYTHONPATH": _CODE,
         "HOME": _HOME,
     }

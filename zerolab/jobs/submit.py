@@ -79,7 +79,7 @@ def _check_published(kube: Kube, stack: Stack, plan: Plan, name: str) -> dict[st
         live = kube.find(path_of("configmaps", NAMESPACE, map_name))
         if not live or live.get("data") != expected[map_name]:
             raise ZerolabError(
-                f"the ConfigMap {map_name} {'is not what' if live else 'is missing, which'} {stack.label} plans",
+                f"the ConfigMap {map_name} is not deployed as {stack.label} plans it",
                 f"deploy the file first: pulumi up --refresh -s {stack.name}",
             )
     return expected[published.PRESETS_MAP]

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from zerolab.lab.document import Document, KeyPath, read_document
-from zerolab.lab.problems import BadValueError, Problem, suggest
+from zerolab.lab.problems import BadValueError, Problem, either, suggest
 from zerolab.lab.schema import Lab
 from zerolab.lab.stack import Stack
 
@@ -93,7 +93,9 @@ def _problem(error: ErrorDetails, document: Document) -> Problem:
 
 def _explain(error: ErrorDetails, path: KeyPath, spelling: str | None) -> tuple[str, str]:
     value, context = error["input"], error.get("ctx", {})
-    shown = {dict: "a set of keys", list: "a list"}.get(type(value)) or repr(spelling or value)
+    shown = (
+        {"dict": "a set of keys", "list": "a list"}.get(type(value).__name__) or spelling or "empty"
+    )
     match error["type"]:
         case "value_error" if isinstance(cause := context["error"], BadValueError):
             return str(cause), cause.fix
@@ -137,7 +139,7 @@ def _key_advice(path: KeyPath) -> str:
     if key != key.strip():
         return "its line is indented with no-break spaces; use ordinary ones"
     if any(word in key.lower() for word in ("token", "password", "secret")):
-        return f"secrets stand beside the lab: `pulumi config set --secret` takes {', '.join(SECRET_KEYS)}"
+        return f"secrets stand beside the lab: `pulumi config set --secret` {either(SECRET_KEYS)}"
     keys = _keys(_section_at(path[:-1]))
     for name, field in _section_at(path[:-1]).model_fields.items():
         inner = _section_in(field.annotation)

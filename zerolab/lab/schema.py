@@ -90,22 +90,22 @@ class Node(Section):
     address: Address | None = None
     gpus: Gpus | None = None
     cores: Annotated[Count, Field(le=4096)] | None = None
-    memory_bytes: SizeBytes | None = Field(None, alias="memory")
-    disk_bytes: SizeBytes | None = Field(None, alias="disk")
+    memory_bytes: SizeBytes | None = Field(default=None, alias="memory")
+    disk_bytes: SizeBytes | None = Field(default=None, alias="disk")
     vm_id: Annotated[Count, Field(ge=100, le=999_999_999)] | None = None
     training: Flag | None = None
     """Whether training pods run here: on workers, and on a control plane that has GPUs."""
 
 
 class Quota(Section):
-    cpu_millis: CpuMillis | None = Field(None, alias="cpu")
-    memory_bytes: SizeBytes | None = Field(None, alias="memory")
+    cpu_millis: CpuMillis | None = Field(default=None, alias="cpu")
+    memory_bytes: SizeBytes | None = Field(default=None, alias="memory")
     gpus: Annotated[Whole, Field(le=MAX_WORKERS)] | None = None
     pods: Count | None = None
 
 
 class Storage(Section):
-    size_bytes: SizeBytes | None = Field(None, alias="size")
+    size_bytes: SizeBytes | None = Field(default=None, alias="size")
     nfs: Annotated[Text, matching(r"\w[\w.-]*:/.*", "an NFS export", "nas:/export/lab")] | None = (
         None
     )
@@ -126,8 +126,8 @@ class Run(Section):
     data: Text
     workers: Annotated[Count, Field(le=MAX_WORKERS)] | None = None
     gpus_per_pod: Count | None = None
-    cpu_per_worker_millis: CpuMillis | None = Field(None, alias="cpu_per_worker")
-    memory_per_worker_bytes: SizeBytes | None = Field(None, alias="memory_per_worker")
+    cpu_per_worker_millis: CpuMillis | None = Field(default=None, alias="cpu_per_worker")
+    memory_per_worker_bytes: SizeBytes | None = Field(default=None, alias="memory_per_worker")
     global_batch: Count | None = None
     """Rows in one optimizer step, over all workers."""
     micro_batch: Count | None = None
@@ -146,7 +146,7 @@ class Run(Section):
 
 
 class Lab(Section):
-    schema_version: Annotated[Count, Field(le=1)] = Field(1, alias="schema")
+    schema_version: Annotated[Count, Field(le=1)] = Field(default=1, alias="schema")
     proxmox: Proxmox | None = None
     ssh: Ssh | None = None
     sandbox: Annotated[Sandbox, BeforeValidator(lambda v: {} if v is True else v)] | None = None

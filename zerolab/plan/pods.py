@@ -89,7 +89,7 @@ def _groups(
         if taken := min(left, node.room.gpus):
             by_size[taken].append(node.name)
             left -= taken
-    # Pods of unlike sizes are pinned, or a small one could take the only node that fits a large one.
+    # Unlike pods are pinned, or a small one could take the only node that fits a large one.
     pin = len(by_size) > 1
     return tuple(
         WorkerGroup(pods=len(names), ranks_per_pod=size, nodes=tuple(names) if pin else ())

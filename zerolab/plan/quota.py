@@ -21,7 +21,7 @@ def plan_quota(quota: Quota, nodes: dict[str, NodePlan], findings: Findings) -> 
     hard = Resources(
         quota.cpu_millis or room.cpu_millis,
         quota.memory_bytes or room.memory_bytes,
-        gpus,
+        min(gpus, room.gpus) if nodes else gpus,
         quota.pods or max(10, 2 * max(gpus, len(nodes)) + 2),
     )
     least = BESIDE_WORKERS + SMALLEST_RANK

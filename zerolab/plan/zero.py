@@ -52,6 +52,7 @@ def ds_config(
                 "eps": 1e-8,
                 "weight_decay": run.weight_decay,
                 "torch_adam": True,  # DeepSpeed's own Adams are compiled on first use
+                "fused": True,
             },
         },
         "zero_optimization": _zero_block(zero, hidden_size or _USUAL_HIDDEN_SIZE),

@@ -1,4 +1,4 @@
-"""The sandbox's own cgroups, v1 or v2. They hold all of its processes, and kubelet sees no others."""
+"""The sandbox's own cgroups, v1 or v2. They hold all its processes; kubelet sees no others."""
 
 import contextlib
 import os

@@ -33,6 +33,6 @@ def require_programs() -> None:
         )
     if not Path("/proc/sys/net/bridge").is_dir():
         raise ZerolabError(
-            "pod networking needs the kernel module br_netfilter, and the sandbox loads none itself",
+            "pod networking needs the kernel module br_netfilter, which is not loaded",
             "modprobe br_netfilter",
         )

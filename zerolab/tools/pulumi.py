@@ -8,6 +8,7 @@ import sys
 import tarfile
 import tempfile
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -43,7 +44,7 @@ class Release:
             log.info("Downloading %s", self.name)
             self._unpack(folder)
         except UnreachableError as error:
-            log.info("%s. Building it instead, which takes 5 to 10 minutes on two cores", error)
+            log.info("%s. Building it instead, which takes up to 15 minutes on two cores", error)
             self.build(folder)
 
     def _unpack(self, folder: Path) -> None:
@@ -104,12 +105,15 @@ def _own_pulumi() -> Path | None:
     return Path(found) if found and cache.cache_dir() not in Path(found).parents else None
 
 
+def _releases() -> list[Release]:
+    return [PROVIDER] if _own_pulumi() else [CLI, PROVIDER]
+
+
 def install() -> None:
     if own := _own_pulumi():
         log.info("Using the Pulumi at %s", own)
-    else:
-        CLI.install()
-    PROVIDER.install()
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(Release.install, _releases()))
     try:
         cache.kuberay_crd_files()
     except UnreachableError:
@@ -123,8 +127,9 @@ def install() -> None:
 
 def environment() -> dict[str, str]:
     """The variables with which `pulumi` finds the installed programs and this Python."""
-    releases = [PROVIDER] if _own_pulumi() else [CLI, PROVIDER]
-    ours = [str(cache.cache_dir() / item.name) for item in releases if cache.is_cached(item.name)]
+    ours = [
+        str(cache.cache_dir() / item.name) for item in _releases() if cache.is_cached(item.name)
+    ]
     path = dict.fromkeys([*ours, *os.environ.get("PATH", "").split(os.pathsep)])
     variables = {"PATH": os.pathsep.join(path), "PULUMI_PYTHON_CMD": sys.executable}
     if len(ours) == 2:

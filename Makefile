@@ -1,0 +1,57 @@
+CACHE := $(or $(ZEROLAB_CACHE),$(or $(XDG_CACHE_HOME),$(HOME)/.cache)/zerolab)
+UV_VERSION := 0.13.15
+UV := $(CACHE)/uv-$(UV_VERSION)/bin/uv
+export PATH := $(CURDIR)/.venv/bin:$(PATH)
+
+.PHONY: demo demo-here demo-clean test test-cluster lint benchmark lock environment sandbox-host lab-setup
+
+demo: ## Deploys the `local` lab and trains on it. Linux, as root.
+	@demo/run.sh
+
+demo-here: environment ## Trains the same run with no cluster and no root.
+	@mkdir -p .zerolab
+	zerolab train local demo --here --json >.zerolab/result.json || { cat .zerolab/result.json; exit 1; }
+	@python demo/report.py .zerolab/result.json
+
+demo-clean: environment ## Stops the demo's machines, and deletes their disks and the Pulumi state.
+	zerolab sandbox down --delete >/dev/null
+	rm -rf .zerolab/state .zerolab/fetched
+
+test: environment
+	pytest --ignore tests/cluster
+
+test-cluster: lab-setup ## Tests on real Pulumi and Kubernetes. Linux, as root.
+	pytest tests/cluster
+
+benchmark: lab-setup
+	python benchmarks/deploy.py
+
+lint: environment
+	ruff check .
+	ruff format --check .
+	mypy
+	lint-imports --no-cache
+	git grep -lE '^#(!/bin/bash| shellcheck shell)' -- ':!*.py' | xargs shellcheck
+
+lock: $(UV) ## After a change to pyproject.toml.
+	"$(UV)" lock
+	"$(UV)" export --quiet --only-group environment --no-emit-project --no-header --no-annotate --output-file training/environment.lock
+
+environment: .venv/.synced
+
+.venv/.synced: pyproject.toml uv.lock | $(UV)
+	@echo "Installing Python packages into .venv (about 3 GB; 2 to 4 minutes)"
+	"$(UV)" sync --quiet --locked --extra train
+	@touch $@
+
+$(UV):
+	python3 -m pip install --quiet --root-user-action ignore --target "$(CACHE)/uv-$(UV_VERSION)" uv==$(UV_VERSION)
+
+sandbox-host:
+	@demo/prepare-host.sh
+
+# Side by side, since each has stretches in which it waits for downloads or uses one core.
+lab-setup: sandbox-host environment
+	@zerolab tools install & tools=$$!; \
+	zerolab sandbox build && python demo/fetch_model.py; status=$$?; \
+	wait $$tools && exit $$status

@@ -1,0 +1,47 @@
+"""One lab for all of these tests: from the wheel, without torch, outside the checkout.
+
+Files run in the order of their names, and test_teardown.py ends the lab.
+"""
+
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+import yaml
+from installs import install_without_torch
+from lab_project import UP, Project
+from labs import write_rows, write_tiny_model
+from reference import SETTINGS
+
+
+@pytest.fixture(scope="session")
+def lab():
+    work = Path(tempfile.mkdtemp(prefix="zerolab-test-"))
+    project = Project(work / "my lab, v1", install_without_torch(work))
+    project.zerolab("init", ".")
+    write_tiny_model(project.folder / "tiny")
+    write_rows(project.folder / "rows.jsonl")
+    stack = yaml.safe_load(project.stack_file().read_text())
+    runs = stack["config"]["zerolab:lab"]["runs"]
+    runs["demo"]["steps"] = 4
+    tiny = {"model": "./tiny", "data": "/shared/data/rows.jsonl", "micro_batch": 2, **SETTINGS}
+    runs["sharded"] = {**tiny, "zero": {"stage": 3}}
+    runs["endless"] = {**tiny, "data": "rows.jsonl", "steps": 10**6, "checkpoint_steps": 50}
+    runs["broken"] = {**tiny, "data": "/shared/data/broken.jsonl", "workers": 1}
+    project.stack_file().write_text(yaml.safe_dump(stack))
+    try:
+        project.zerolab("sandbox", "up")
+        project.pulumi("stack", "init")
+        project.pulumi(
+            "config", "set", "--secret", "zerolab:hf_token", project.secrets["hub token"]
+        )
+        # So every test also shows that an up which was killed, power and all, is completed.
+        project.kill_up_during_kubeadm_init()
+        project.zerolab("sandbox", "down")
+        project.zerolab("sandbox", "up")
+        project.pulumi(*UP)
+        yield project
+    finally:
+        project.zerolab("sandbox", "down", "--delete")
+        shutil.rmtree(work)

@@ -1,0 +1,136 @@
+import json
+import random
+import re
+import signal
+
+import httpx
+import pytest
+from lab_project import kill, wait_until
+from reference import losses_in, output_difference, train_plainly
+
+
+def ray_pods(lab):
+    return lab.objects("pods", "-l", "ray.io/is-ray-node=yes")
+
+
+def fetch(lab, path):
+    lab.zerolab("get", "local", path, "fetched/", "--force")
+    return lab.folder / "fetched" / path.rpartition("/")[2]
+
+
+def test_put_ls_and_get(lab):
+    name, content = "a 'b' $(c).bin", random.Random(0).randbytes(9_000_000)
+    (lab.folder / name).write_bytes(content)
+    lab.zerolab("put", "local", name, "/shared/in/")
+    [entry] = lab.report("ls", "local", "in")["entries"]
+    assert (entry["name"], entry["size"]) == (name, len(content))
+    assert fetch(lab, f"/shared/in/{name}").read_bytes() == content
+
+
+def test_a_killed_put_leaves_nothing(lab):
+    with (lab.folder / "huge").open("wb") as stream:
+        stream.truncate(2**33)
+    folder = lab.folder / ".zerolab/sandbox/local/exports/10.200.0.10/zerolab/shared/killed"
+    with lab.start("zerolab", "put", "local", "huge", "killed/") as process:
+        wait_until(lambda: any(file.stat().st_size for file in folder.glob(".*")), "the copy")
+        kill(process)
+    wait_until(lambda: not any(folder.iterdir()), "the draft to go", 60)
+
+
+def test_missing_data_is_refused_before_a_job_exists(lab):
+    assert "zerolab put local" in lab.zerolab("train", "local", "sharded", status=1).stderr
+    assert lab.objects("rayjobs") == []
+
+
+def test_zero_3_in_two_pods_matches_plain_pytorch_and_its_log_outlives_them(lab):
+    lab.zerolab("put", "local", "rows.jsonl")
+    report = lab.report("train", "local", "sharded")
+    assert (report["status"], report["steps"]) == ("succeeded", 6)
+    losses, model = train_plainly(lab.folder / "tiny", lab.folder / "rows.jsonl")
+    assert losses_in(fetch(lab, report["metrics_path"])) == pytest.approx(losses, abs=1e-4)
+    assert output_difference(fetch(lab, report["model_path"]), model) < 1e-4
+
+    wait_until(lambda: not ray_pods(lab), "the pods to go")
+    log = lab.zerolab("logs", "local", "sharded").stdout
+    assert len(set(re.findall(r"rank \d of 2 on (\S+): ZeRO stage 3", log))) == 2
+
+
+def test_a_hub_model_is_uploaded_and_learns(lab):
+    report = lab.report("train", "local", "demo")
+    losses = losses_in(fetch(lab, report["metrics_path"]))
+    assert losses[-1] < losses[0] - 1
+    assert [e["name"] for e in lab.report("ls", "local", "models")["entries"]] == [
+        "distilbert--distilgpt2"
+    ]
+
+
+def test_a_run_that_fails_exits_1_with_its_reason(lab):
+    (lab.folder / "broken.jsonl").write_text('{"text": "w1 w2"}\nw3\n')
+    lab.zerolab("put", "local", "broken.jsonl")
+    report = lab.report("train", "local", "broken", status=1)
+    assert report["status"] == "failed"
+    assert "broken.jsonl, line 2" in report["message"]
+
+
+class TestALongRun:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def detached(lab):
+        with lab.start("zerolab", "train", "local", "endless") as process:
+            assert any(line.startswith("step ") for line in process.stderr)
+            process.send_signal(signal.SIGINT)
+            return process.stderr.read(), process.wait()
+
+    def test_ctrl_c_detaches_and_says_how_to_come_back(self, lab, detached):
+        [state] = lab.report("status", "local", "endless")["submissions"]
+        assert (state["status"], detached[1]) == ("running", 130)
+        assert f"zerolab train local {state['submission']} --attach" in detached[0]
+
+    def test_the_jobs_api_needs_the_token(self, lab, detached):
+        with lab.start(
+            "zerolab", "dashboard", "local", "endless", "--port", "0", "--json"
+        ) as process:
+            try:
+                opened = json.loads("".join(iter(process.stdout.readline, "}\n")) + "}")
+                lab.secrets["ray token"] = opened["token"]
+                with httpx.Client(base_url=opened["url"], trust_env=False, timeout=60) as client:
+                    assert client.get("/api/jobs/").status_code == 401
+                    assert client.post("/api/jobs/", json={"entrypoint": "true"}).status_code == 401
+                    assert (
+                        client.get("/api/jobs/", headers={"Authorization": "Bearer x"}).status_code
+                        == 403
+                    )
+                    jobs = client.get(
+                        "/api/jobs/", headers={"Authorization": f"Bearer {opened['token']}"}
+                    )
+            finally:
+                kill(process)
+        assert [job["status"] for job in jobs.json()] == ["RUNNING"]
+
+    def test_pods_have_the_contract_the_hub_token_and_no_reason_to_ask_for_metadata(
+        self, lab, detached
+    ):
+        workers = lab.objects("pods", "-l", "ray.io/node-type=worker")
+        assert {pod["spec"]["nodeName"] for pod in workers} == {"cp-1", "worker-1"}
+        script = 'ls /opt/deepspeed-config; cat ~/ray_bootstrap_config.yaml; echo " $HF_TOKEN"'
+        seen = lab.kubectl(
+            "exec", workers[0]["metadata"]["name"], "--", "sh", "-c", script, secret=True
+        )
+        expected = {
+            "ds_config.json",
+            "run.json",
+            "zero_stage3.json",
+            "{}",
+            lab.secrets["hub token"],
+        }
+        assert expected < set(seen.stdout.split())
+
+    def test_a_run_for_which_the_quota_has_no_room_is_refused(self, lab, detached):
+        assert "wait for endless" in lab.zerolab("train", "local", "demo", status=1).stderr
+
+    def test_stop_frees_the_pods_and_keeps_the_record(self, lab, detached):
+        stopped = lab.report("stop", "local", "endless")
+        wait_until(lambda: not ray_pods(lab), "the pods to go")
+        again = lab.report("train", "local", stopped["submission"], "--attach", status=1)
+        assert (stopped["status"], again["status"]) == ("stopped", "stopped")
+        assert "step 1/" in lab.zerolab("logs", "local", "endless").stdout

@@ -1,0 +1,119 @@
+"""The Pulumi program with the real SDK and Pulumi's mocks."""
+
+import json
+import runpy
+
+import pulumi
+import pytest
+from labs import ROOT, example, write_stack
+
+
+class Recorder(pulumi.runtime.Mocks):
+    def __init__(self):
+        self.declared = {}
+
+    def new_resource(self, args):
+        self.declared[args.typ.rpartition(":")[2], args.name] = args.inputs
+        return args.name, {**args.inputs, "output": "kubeconfig", "host_key": "ssh-ed25519 AAAA"}
+
+    def call(self, args):
+        raise AssertionError(args.token)
+
+
+@pytest.fixture
+def recorder():
+    return Recorder()
+
+
+@pytest.fixture
+def declare(tmp_path, monkeypatch, recorder):
+    def run(lab, given=None):
+        write_stack(tmp_path, lab)
+        monkeypatch.chdir(tmp_path)
+
+        @pulumi.runtime.test
+        def program():
+            runpy.run_path(str(ROOT / "__main__.py"))
+
+        pulumi.runtime.set_mocks(recorder, "zerolab", "lab")
+        pulumi.runtime.set_all_config({"zerolab:lab": json.dumps(given or lab)})
+        program()
+        return recorder.declared
+
+    return run
+
+
+def ssh_lab(**run):
+    lab = example(**run)
+    del lab["proxmox"]
+    return {**lab, "ssh": {"user": "ops"}}
+
+
+def steps(declared):
+    return {name: inputs for (kind, name), inputs in declared.items() if kind == "NodeStep"}
+
+
+def test_ssh_hosts_get_a_cluster_and_the_planned_quota(declare):
+    declared = declare(ssh_lab())
+    assert (
+        declared["ResourceQuota", "ai-training-quota"]["spec"]["hard"]["requests.nvidia.com/gpu"]
+        == "4"
+    )
+    assert {"zero_stage2.json", "zero_stage3.json"} < declared["ConfigMap", "deepspeed-config"][
+        "data"
+    ].keys()
+    assert declared["ConfigMap", "run-optimization-run"]["data"].keys() == {
+        "ds_config.json",
+        "run.json",
+    }
+    assert declared["Namespace", "ai-training"]["metadata"]["labels"] == {
+        "pod-security.kubernetes.io/enforce": "baseline"
+    }
+    # These names are in users' states: changing one would reset a node.
+    assert sorted(steps(declared)) == [
+        *("cluster-init", "cluster-join-gpu-1", "cluster-join-gpu-2", "cluster-kubeconfig"),
+        *("cluster-prepare-cp-1", "cluster-prepare-gpu-1", "cluster-prepare-gpu-2"),
+        *("machines-cp-1", "machines-gpu-1", "machines-gpu-2", "storage-export"),
+    ]
+
+
+def test_every_step_after_first_contact_has_the_pinned_host_key(declare):
+    for name, inputs in steps(declare(ssh_lab())).items():
+        assert ("host_key" in inputs["connection"]) != name.startswith("machines-")
+
+
+def test_a_storage_node_serves_shared_and_stays_out_of_kubernetes(declare):
+    lab = ssh_lab()
+    lab["nodes"]["nas"] = {"role": "storage", "address": "192.0.2.20"}
+    declared = declare(lab)
+    assert [name for name in steps(declared) if "nas" in name] == ["machines-nas"]
+    assert steps(declared)["storage-export"]["values"]["CLIENTS"] == "192.0.2.11 192.0.2.12"
+    assert declared["PersistentVolume", "zerolab-shared"]["spec"]["nfs"]["server"] == "192.0.2.20"
+
+
+def test_a_kubeconfig_lab_touches_no_machine(declare):
+    declared = declare(
+        {"kubeconfig": "k", "quota": {"cpu": 8, "memory": "32Gi"}, "storage": {"nfs": "nas:/lab"}}
+    )
+    assert not steps(declared)
+    assert ("DaemonSet", "flannel") not in declared
+    assert declared["PersistentVolume", "zerolab-shared"]["spec"]["nfs"] == {
+        "server": "nas",
+        "path": "/lab",
+    }
+
+
+@pytest.mark.parametrize(
+    ("lab", "given", "words"),
+    [
+        (ssh_lab(global_batch=50), None, "48, 52 or workers: 2"),
+        (example(), None, "does not create them"),
+        ({"kubeconfig": "k"}, None, "storage.nfs"),
+        ({"sandbox": {}}, None, "zerolab sandbox up lab"),
+        (ssh_lab(), ssh_lab(seed=1), "is not the one in"),
+    ],
+)
+def test_a_bad_lab_fails_before_any_resource(declare, recorder, lab, given, words):
+    with pytest.raises(pulumi.RunError, match=words):
+        declare(lab, given)
+    assert [kind for kind, _ in recorder.declared if kind != "Stack"] == []

@@ -1,0 +1,34 @@
+import pytest
+from kubernetes.utils import parse_quantity
+from labs import example, plan_of
+
+from zerolab.jobs.rayjob import job_name, ray_job
+from zerolab.jobs.submissions import new_id
+from zerolab.training.contract import Submission
+
+
+@pytest.mark.parametrize("run", [{}, {"gpus_per_pod": 1}, {"workers": 3, "global_batch": 6}])
+def test_the_job_asks_for_exactly_what_the_plan_counted(tmp_path, run):
+    plan = plan_of(tmp_path, example(**run))
+    [planned] = plan.runs.values()
+    submission = Submission(id=new_id(), folder="/f", data_path="/d", model_path="/m")
+    spec = ray_job(planned.contract.with_run(submission=submission), plan.runtime)["spec"]
+    cluster = spec["rayClusterSpec"]
+    pods = [spec["submitterPodTemplate"], cluster["headGroupSpec"]["template"]]
+    for group in cluster["workerGroupSpecs"]:
+        pods += [group["template"]] * group["replicas"]
+
+    for key, amount in planned.total.as_quota().items():
+        kind, _, name = key.partition(".")
+        asked = (pod["spec"]["containers"][0]["resources"][kind].get(name, 0) for pod in pods)
+        assert (len(pods) if key == "pods" else sum(map(parse_quantity, asked))) == parse_quantity(
+            amount
+        )
+    gpus = sum(
+        int(g["rayStartParams"]["num-gpus"]) * g["replicas"] for g in cluster["workerGroupSpecs"]
+    )
+    assert gpus == planned.batch.workers
+
+
+def test_the_longest_run_name_fits_kuberays_limit():
+    assert len(job_name("a" * 40, new_id())) == 47

@@ -1,0 +1,58 @@
+"""One process of plain PyTorch, which shares no code with the entrypoint."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+SETTINGS = {
+    "global_batch": 8,
+    "sequence_length": 16,
+    "learning_rate": 0.003,
+    "weight_decay": 0.1,
+    "seed": 3,
+}
+
+
+def train_plainly(model_folder, data):
+    """One epoch with SETTINGS. Returns the losses and the model."""
+    model = AutoModelForCausalLM.from_pretrained(model_folder).train()
+    tokenizer = AutoTokenizer.from_pretrained(model_folder, pad_token="<unk>")
+    texts = [json.loads(line)["text"] + " <end>" for line in data.read_text().splitlines()]
+    order = np.random.default_rng([SETTINGS["seed"], 0]).permutation(len(texts))
+    optimizer = torch.optim.AdamW(
+        model.parameters(), SETTINGS["learning_rate"], weight_decay=SETTINGS["weight_decay"]
+    )
+    losses = []
+    for start in range(0, len(texts), SETTINGS["global_batch"]):
+        rows = [texts[index] for index in order[start : start + SETTINGS["global_batch"]]]
+        batch = tokenizer(
+            rows,
+            padding=True,
+            truncation=True,
+            max_length=SETTINGS["sequence_length"],
+            return_tensors="pt",
+        )
+        labels = batch.input_ids.masked_fill(batch.attention_mask == 0, -100)
+        loss = model(batch.input_ids, attention_mask=batch.attention_mask, labels=labels).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+    return losses, model
+
+
+def losses_in(metrics):
+    return [json.loads(line)["loss"] for line in Path(metrics).read_text().splitlines()]
+
+
+def output_difference(folder, model):
+    """Between an export and `model`. Outputs and not weights: Adam blows up rounding errors in
+    weights that have no effect, such as attention's key bias."""
+    exported, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    assert not any(report.values()), report
+    tokens = torch.arange(64).reshape(4, 16)
+    return (exported(tokens).logits - model.eval()(tokens).logits).abs().max().item()

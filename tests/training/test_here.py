@@ -1,0 +1,63 @@
+"""`zerolab train --here`: the real entrypoint, with Ray Train."""
+
+import json
+import signal
+import subprocess
+import time
+
+import psutil
+import pytest
+from labs import write_rows, write_stack, write_tiny_model
+from reference import SETTINGS, losses_in, output_difference, train_plainly
+
+
+@pytest.fixture(scope="module")
+def project(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("my 'lab' $(x)")
+    write_tiny_model(folder / "tiny")
+    write_rows(folder / "rows.jsonl")
+    base = {"model": "./tiny", "data": "rows.jsonl", **SETTINGS}
+    runs = {
+        "sharded": {**base, "workers": 2, "micro_batch": 2, "zero": {"stage": 3}},
+        "endless": {**base, "steps": 10**6},
+        "diverging": {**base, "learning_rate": 1, "weight_decay": 1e300},
+    }
+    write_stack(folder, {"kubeconfig": "never-opened", "runs": runs})
+    return folder
+
+
+def start(project, run):
+    command = ["zerolab", "train", project / "stacks/Pulumi.lab.yaml", run, "--here", "--json"]
+    return subprocess.Popen(command, stdout=subprocess.PIPE)
+
+
+def finish(process):
+    return json.loads(process.communicate(timeout=600)[0]), process.returncode
+
+
+def test_two_ranks_under_ray_match_plain_pytorch(project):
+    report, status = finish(start(project, "sharded"))
+    assert (status, report["status"], report["steps"]) == (0, "succeeded", 6), report
+    losses, model = train_plainly(project / "tiny", project / "rows.jsonl")
+    assert losses_in(report["metrics_path"]) == pytest.approx(losses, abs=1e-4)
+    assert output_difference(report["model_path"], model) < 1e-4
+
+
+def test_a_ranks_failure_is_the_exit_code_and_the_message(project):
+    report, status = finish(start(project, "diverging"))
+    assert (status, report["status"], report["model_path"]) == (1, "failed", None)
+    assert report["message"].startswith("the loss became nan at step")
+
+
+def test_ctrl_c_stops_the_run_and_all_of_ray(project):
+    process = start(project, "endless")
+    while not any(file.stat().st_size for file in project.glob("runs/endless/*/metrics.jsonl")):
+        assert process.poll() is None
+        time.sleep(0.5)
+    children = psutil.Process(process.pid).children(recursive=True)
+    process.send_signal(signal.SIGINT)
+    report, status = finish(process)
+    assert (status, report["status"]) == (1, "stopped")
+    assert len(children) > 4
+    _, alive = psutil.wait_procs(children, timeout=60)
+    assert [child for child in alive if child.status() != psutil.STATUS_ZOMBIE] == []
