@@ -23,9 +23,8 @@ def main() -> None:
     for _ in range(DEPLOYS):
         with tempfile.TemporaryDirectory(prefix="zerolab-benchmark-") as folder:
             _measure(Path(folder), times)
-    print(
-        f"On {os.cpu_count()} cores, in seconds:\n{'':28}{'median':>8}{'least':>8}{'most':>8}{'runs':>6}"
-    )
+    print(f"On {os.cpu_count()} cores, in seconds:")
+    print(f"{'':28}{'median':>8}{'least':>8}{'most':>8}{'runs':>6}")
     for name, found in times.items():
         print(
             f"{name:28}{statistics.median(found):8.2f}{min(found):8.2f}{max(found):8.2f}{len(found):6}"

@@ -37,7 +37,7 @@ fi
 pulumi up --yes --skip-preview --config-file .zerolab/Pulumi.local.yaml
 
 say "4/5 zerolab verify (seconds)"
-zerolab verify local
+zerolab verify local --wait 90
 
 say "5/5 zerolab train: distilgpt2 on two ranks in two pods (about 3 minutes)"
 zerolab train local demo --json >.zerolab/result.json || { cat .zerolab/result.json && exit 1; }

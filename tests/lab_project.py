@@ -56,7 +56,7 @@ class Project:
         )
 
     def run(self, *command, status=0, secret=False):
-        """`status` None takes any. Unless `secret`, the output is kept to be searched for secrets."""
+        """`status` None takes any. Unless `secret`, the output is searched for secrets later."""
         with self.start(*command) as process:
             try:
                 out, err = process.communicate(timeout=900)

@@ -21,7 +21,7 @@ def test_the_lab_comes_back_after_a_power_cut(lab):
     lab.zerolab("status", "local", status=3)
     lab.zerolab("sandbox", "up")
     lab.pulumi(*UP, "--expect-no-changes")
-    assert lab.report("verify", "local")["ok"]
+    assert lab.report("verify", "local", "--wait", "300")["ok"]
 
 
 def test_no_secret_is_readable_in_the_state_or_any_log(lab):

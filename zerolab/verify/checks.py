@@ -1,7 +1,7 @@
 """Each check returns what it found, or raises with what is wrong and how to mend it."""
 
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -29,7 +29,7 @@ class Check:
     fix: str = ""
 
 
-def verify(kube: Kube, plan: Plan) -> Iterator[Check]:
+def run_checks(kube: Kube, plan: Plan) -> list[Check]:
     checks: dict[str, Callable[[Kube, Plan], str]] = {
         "nodes": _nodes,
         "dns": _dns,
@@ -39,12 +39,16 @@ def verify(kube: Kube, plan: Plan) -> Iterator[Check]:
         "quota": _quota,
     }
     kube.call("GET", "/version")
+    results = []
     for name, check in checks.items():
         try:
-            yield Check(name, "ok", check(kube, plan))
+            results.append(Check(name, "ok", check(kube, plan)))
         except ZerolabError as error:
             unknown = isinstance(error, UnreachableError)
-            yield Check(name, "unknown" if unknown else "failed", error.message, error.fix)
+            results.append(
+                Check(name, "unknown" if unknown else "failed", error.message, error.fix)
+            )
+    return results
 
 
 def _nodes(kube: Kube, plan: Plan) -> str:
