@@ -26,7 +26,7 @@ def checked_plan() -> tuple[Stack, Plan]:
                 "keep the whole lab in that file, without --config-file or an imported environment",
             )
         if plan.source == "sandbox":
-            running_hosts(stack, list(plan.nodes))
+            running_hosts(stack, list(plan.nodes), plan.runtime.environment)
     except ZerolabError as error:
         raise pulumi.RunError(str(error)) from None
     for note in plan.findings.notes:

@@ -57,7 +57,7 @@ def _ssh(stack: Stack, plan: Plan, key: pulumi.Input[str] | None) -> list[Machin
 
 
 def _sandbox(stack: Stack, plan: Plan) -> list[Machine]:
-    hosts = sandbox_hosts.running_hosts(stack, list(plan.nodes))
+    hosts = sandbox_hosts.running_hosts(stack, list(plan.nodes), plan.runtime.environment)
     key = (stack.sandbox_dir / sandbox_hosts.KEY_FILE).read_text()
     return [
         Machine(

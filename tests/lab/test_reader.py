@@ -146,13 +146,14 @@ LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" fo
     ("content", "words"),
     [
         (b"config:\n\tzerolab:lab: {}\n", "line 2"),
+        ("a:\u00a01\nb: 2\n".encode(), r"a:\\xa01"),
         (b"config: {zerolab:lab: \xff}", "UTF-8"),
         (b"#" * 2**21, "too large"),
         (b"[" * 200, "too large"),
         (b"a: &a [*a]", "too large"),
         (LAUGHS.encode(), "too large"),
     ],
-    ids=["tab", "encoding", "size", "depth", "cycle", "aliases"],
+    ids=["tab", "no-break", "encoding", "size", "depth", "cycle", "aliases"],
 )
 def test_an_unreadable_file_is_refused(tmp_path, content, words):
     with pytest.raises(UsageError, match=words):

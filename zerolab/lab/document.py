@@ -133,9 +133,12 @@ def read_document(file: Path) -> Document:
         raise UsageError(f"cannot read {file}: {error.strerror}") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
+        # With escapes, so that a tab or a no-break space can be seen.
+        near = content.decode(errors="replace").split("\n")[max(line - 2, 0) : line]
+        shown = "".join(f"\n    {text.rstrip()[:120]!r}" for text in near)
         raise UsageError(
-            f"{file}, line {line}, is not valid YAML: {error.context or ''} {error.problem}",
-            "indent with spaces and not tabs, close every bracket, and quote text that holds `: `",
+            f"{file}, line {line}, is not valid YAML: {error.problem}{shown}",
+            "use plain spaces, close every bracket, and quote text that holds `: `",
         ) from None
     except yaml.YAMLError as error:
         raise UsageError(f"{file} is not text: {error}", "save it as UTF-8") from None

@@ -13,7 +13,7 @@ from zerolab.lab.schema import Lab
 from zerolab.lab.stack import Stack
 
 LAB_KEY = "zerolab:lab"
-SECRET_KEYS = ("zerolab:hf_token", "zerolab:ssh_key", "zerolab:proxmox_token")
+SECRET_KEYS = ("zerolab:hf_token", "zerolab:ssh_key")
 _ROOT = ("config", LAB_KEY)
 
 

@@ -19,14 +19,16 @@ class SandboxHost(BaseModel):
 
 class SandboxHosts(BaseModel):
     hosts: dict[str, SandboxHost] = {}
+    environment: str = ""
+    """The training environment that the machines have. They could install no other."""
 
 
-def running_hosts(stack: Stack, names: list[str]) -> dict[str, SandboxHost]:
+def running_hosts(stack: Stack, names: list[str], environment: str) -> dict[str, SandboxHost]:
     file = stack.sandbox_dir / HOSTS_FILE
-    hosts = SandboxHosts.model_validate_json(file.read_bytes()).hosts if file.exists() else {}
-    if missing := [name for name in names if name not in hosts]:
-        raise UnreachableError(
-            f"the sandbox is not running {', '.join(missing)}",
-            f"run `zerolab sandbox up {stack.name}` as root",
-        )
-    return hosts
+    found = SandboxHosts.model_validate_json(file.read_bytes()) if file.exists() else SandboxHosts()
+    fix = f"run `zerolab sandbox up {stack.name}` as root"
+    if missing := [name for name in names if name not in found.hosts]:
+        raise UnreachableError(f"the sandbox is not running {', '.join(missing)}", fix)
+    if found.environment != environment:
+        raise UnreachableError("the sandbox was booted by another release of zerolab", fix)
+    return found.hosts

@@ -1,5 +1,6 @@
 """Where a lab's files are."""
 
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,7 +35,7 @@ class Stack:
 
     def local_path(self, written: str) -> Path:
         """A path from the lab file. Relative ones start at the project's folder."""
-        return self.project / Path(written).expanduser()
+        return self.project / os.path.expanduser(written)
 
 
 def _project_around(folder: Path) -> Path:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from zerolab.lab.models import resolve_models
+from zerolab.lab.models import is_shared, resolve_models
 from zerolab.lab.problems import InvalidLabError
 from zerolab.lab.reader import read_lab
 from zerolab.lab.stack import Stack
@@ -19,6 +19,11 @@ def load_plan(stack: Stack) -> Plan:
         plan = plan_lab(reading.lab, models)
         problems = problems + unknown_models + plan.findings.problems
         if not problems:
+            notes += [
+                f"runs.{name}.data: {stack.local_path(run.data)} does not exist yet."
+                for name, run in reading.lab.runs.items()
+                if not is_shared(run.data) and not stack.local_path(run.data).is_file()
+            ]
             blockers = [reading.locate(blocker) for blocker in plan.findings.blockers]
             return replace(plan, findings=Findings([], blockers, notes + plan.findings.notes))
     located = sorted(map(reading.locate, problems), key=lambda problem: problem.line or 0)

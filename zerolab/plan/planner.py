@@ -61,6 +61,8 @@ def plan_lab(lab: Lab, models: Mapping[str, Model]) -> Plan:
             "this release plans Proxmox VMs, but does not create them",
             "create the VMs with the planned sizes, and put `ssh:` in place of `proxmox:`",
         )
+    if source == "sandbox" and lab.image:
+        findings.blocker("image", "the sandbox has no way out, so it cannot pull one", "remove it")
     if source == "ssh" and gpus:
         findings.notes.append(
             "zerolab does not install NVIDIA's driver, container toolkit or device plugin; "

@@ -59,7 +59,8 @@ def up(stack: Stack, names: list[str]) -> dict[str, SandboxHost]:
                 _stop(folder)
                 raise
         hosts = {name: layout.hosts[name] for name in names}
-        (folder / HOSTS_FILE).write_text(SandboxHosts(hosts=hosts).model_dump_json(indent=2))
+        offered = SandboxHosts(hosts=hosts, environment=Path(template.environment_path).name)
+        (folder / HOSTS_FILE).write_text(offered.model_dump_json(indent=2))
     return hosts
 
 
