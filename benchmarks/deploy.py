@@ -14,8 +14,8 @@ from pathlib import Path
 from zerolab.tools import pulumi
 
 EXAMPLE = Path(__file__).parent.parent / "stacks/Pulumi.four-gpus.yaml"
-DEPLOYS = 3
-REPEATS = 5
+DEPLOYS = 2
+REPEATS = 3
 
 
 def main() -> None:

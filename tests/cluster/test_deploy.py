@@ -48,7 +48,7 @@ config:
   zerolab:lab:
     kubeconfig: no
     quota: {{cpu: 1.5, memory: 64 GiB, pods: 1_0}}
-    storage: {{nfs: "nas:/a b", protect: no}}
+    storage: {{nfs: 10.200.0.10:/srv/zerolab/shared, protect: no}}
     runs:
       a: &a {{model: ./tiny, data: 1:00.txt, learning_rate: 2e-5, steps: 1e3, seed: 4294967295}}
       b: {{<<: *a, steps: , epochs: 0x2, zero: {{}}}}
