@@ -25,6 +25,12 @@ def checked_plan() -> tuple[Stack, Plan]:
                 f"Pulumi's zerolab:lab is not the one in {stack.label}",
                 "keep the whole lab in that file, without --config-file or an imported environment",
             )
+        key_file = plan.lab.ssh and plan.lab.ssh.key_file
+        for key, written in ("kubeconfig", plan.lab.kubeconfig), ("ssh.key_file", key_file):
+            if written and not stack.local_path(written).is_file():
+                raise ZerolabError(
+                    f"{key}: {stack.local_path(written)} does not exist", "correct the path"
+                )
         if plan.source == "sandbox":
             running_hosts(stack, list(plan.nodes), plan.runtime.environment)
     except ZerolabError as error:

@@ -71,7 +71,7 @@ def run_script(
             if "Host key verification failed" in errors:
                 raise ZerolabError(
                     f"{target.host} shows another host key than it did at first contact",
-                    "if the machine was rebuilt, see 'A rebuilt machine' in docs/architecture.md",
+                    "if the machine was rebuilt, see 'Changing machines' in docs/architecture.md",
                 )
             if "Permission denied" in errors or time.monotonic() > deadline:
                 raise UnreachableError(

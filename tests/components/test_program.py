@@ -29,6 +29,7 @@ def recorder():
 def declare(tmp_path, monkeypatch, recorder):
     def run(lab, given=None):
         write_stack(tmp_path, lab)
+        (tmp_path / "k").touch()
         monkeypatch.chdir(tmp_path)
 
         @pulumi.runtime.test
@@ -109,6 +110,7 @@ def test_a_kubeconfig_lab_touches_no_machine(declare):
         (ssh_lab(global_batch=50), None, "48, 52 or workers: 2"),
         (example(), None, "does not create them"),
         ({"kubeconfig": "k"}, None, "storage.nfs"),
+        ({**ssh_lab(), "ssh": {"key_file": "absent"}}, None, "absent does not exist"),
         ({"sandbox": {}}, None, "zerolab sandbox up lab"),
         (ssh_lab(), ssh_lab(seed=1), "is not the one in"),
     ],

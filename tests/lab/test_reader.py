@@ -73,9 +73,10 @@ def test_however_it_was_saved_the_lab_is_the_same(tmp_path, save):
     ("line", "path", "message", "fix"),
     [
         ("globl_batch: 8", "globl_batch", "not a known key", "did you mean global_batch?"),
+        ("lr: 1e-4", "lr", "not a known key", "did you mean learning_rate?"),
         ("stage: 3", "stage", "not a known key", "zero: {stage: ...}"),
         ("zero: {stage:3}", "zero.stage:3", "not a known key", "stage: 3"),
-        ("zero: 3", "zero", "keys are needed", "{stage: ...}"),
+        ("zero: 3", "zero", "keys are needed", "{stage: ..., offload: ...}"),
         ("zero: {stage: 4}", "zero.stage", "4 is too large", "at most 3"),
         ("zero: {offload: optimiser}", "zero.offload", "optimiser", "did you mean optimizer?"),
         ("hf_token:", "hf_token", "not a known key", "config set --secret"),
@@ -103,6 +104,11 @@ def test_a_bad_value_gets_its_place_cause_and_fix(tmp_path, line, path, message,
 def test_a_misspelt_key_is_not_also_missing(tmp_path):
     [problem] = problems_of(tmp_path, "kubeconfig: k\nruns: {a: {modle: x, data: d.txt}}")
     assert problem.fix == "did you mean model?"
+
+
+def test_a_key_that_is_indented_too_little_is_one_problem(tmp_path):
+    [problem] = problems_of(tmp_path, with_run("") + "\n  zero: {stage: 3}")
+    assert (problem.path, problem.fix) == ("runs.zero", "indent it under its entry's name")
 
 
 def test_a_name_that_kubernetes_would_refuse_gets_a_better_one(tmp_path):

@@ -119,7 +119,7 @@ def test_a_cluster_that_exists_is_planned_without_nodes_but_not_deployed(tmp_pat
         ("quota", {"gpus": 5}, "quota.gpus", "5 is more than the 4"),
         ("quota", {"memory": "1Ti"}, "quota.memory", "use 64Gi"),
         ("quota", {"memory": "4Gi"}, "quota.memory", "holds no run"),
-        ("quota", {"memory": "10Gi"}, f"runs.{RUN}", "raise quota.memory by 2816Mi"),
+        ("quota", {"memory": "10Gi"}, f"runs.{RUN}", "set quota.memory: 13056Mi"),
         ("quota", {"pods": 4}, f"runs.{RUN}", "quota.pods: 5"),
         ("storage", {"nfs": "nas:/a", "size": "1Ti"}, "storage.size", "its own size"),
         ("nodes.cp-1.role", "worker", "nodes", "no control plane"),
@@ -127,13 +127,13 @@ def test_a_cluster_that_exists_is_planned_without_nodes_but_not_deployed(tmp_pat
         ("nodes.gpu-2.address", "192.0.2.11", "nodes.gpu-2.address", "taken by nodes.gpu-1"),
         ("nodes.gpu-2.address", "192.0.3.11", "nodes.gpu-2.address", "outside network.cidr"),
         ("nodes.gpu-2.address", None, "nodes.gpu-2.address", "is missing"),
-        ("nodes.gpu-2.gpus.pci", ["01:00", "0000:01:00.0"], "nodes.gpu-2.gpus.pci", "taken"),
+        ("nodes.gpu-2.gpus.pci", ["01:00", "0000:01:00.0"], "nodes.gpu-2.gpus.pci", "twice"),
         ("nodes.gpu-2.gpus.model", "A100", "nodes.gpu-2.gpus.model", "a100-40gb or a100-80gb"),
-        ("nodes.gpu-2.memory", "8Gi", f"runs.{RUN}", "raise nodes.gpu-2.memory"),
+        ("nodes.gpu-2.memory", "8Gi", f"runs.{RUN}", "set nodes.gpu-2.memory: 12Gi"),
         ("nodes.cp-1.cores", 1, "nodes.cp-1.cores", "at least 2"),
         (f"runs.{RUN}.workers", 8, f"runs.{RUN}.workers", "the quota has 4"),
         (f"runs.{RUN}.gpus_per_pod", 4, f"runs.{RUN}.gpus_per_pod", "cannot hold"),
-        (f"runs.{RUN}.memory_per_worker", "16Gi", f"runs.{RUN}.memory_per_worker", "use 13824Mi"),
+        (f"runs.{RUN}.memory_per_worker", "16Gi", f"runs.{RUN}.memory_per_worker", "use 13952Mi"),
         (f"runs.{RUN}.sequence_length", 4096, f"runs.{RUN}.sequence_length", "at most 2048"),
         (
             f"runs.{RUN}.zero",
@@ -210,3 +210,16 @@ def test_every_way_out_of_a_bad_batch_passes(workers, batch, micro_batch):
     assert bool(problems) == bool(batch % (workers * (micro_batch or 1)))
     for key, value in re.findall(r"(?:(\w+): )?(\d+)", problems[0].fix if problems else ""):
         assert not planned(example(**{**run, key or "global_batch": int(value)})).findings.problems
+
+
+@given(labs(), st.integers(1, 40), st.integers(2, 200))
+def test_the_sizes_that_a_refusal_asks_for_are_enough(lab, cpu, gibibytes):
+    lab["runs"]["a"] |= {"cpu_per_worker": cpu, "memory_per_worker": f"{gibibytes}Gi"}
+    for problem in planned(lab).findings.problems:
+        if "beside Ray's head" in problem.message:
+            for key, value in re.findall(r"((?:nodes|quota)\.\S+): (\w+)", problem.fix):
+                *parents, last = key.split(".")
+                place = lab[parents[0]]
+                lab[parents[0]] = place = dict(place)
+                (place[parents[1]] if parents[1:] else place)[last] = value
+    assert not [p for p in planned(lab).findings.problems if "beside Ray's head" in p.message]

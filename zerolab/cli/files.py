@@ -26,9 +26,7 @@ _SHARED_PATH = "A path under /shared."
 def put(
     stack: StackArgument,
     source: Annotated[Path, typer.Argument(metavar="SOURCE", help="A file or a folder here.")],
-    target: Annotated[
-        str, typer.Argument(metavar="[TARGET]", help=_SHARED_PATH)
-    ] = f"{SHARED}/data/",
+    target: Annotated[str, typer.Argument(metavar="TARGET", help=_SHARED_PATH)] = f"{SHARED}/data/",
     force: ForceOption = False,
     as_json: JsonOption = False,
 ) -> None:
@@ -45,7 +43,7 @@ def put(
 def get(
     stack: StackArgument,
     source: Annotated[str, typer.Argument(metavar="SOURCE", help=_SHARED_PATH)],
-    target: Annotated[str, typer.Argument(metavar="[TARGET]", help="A path here.")] = ".",
+    target: Annotated[str, typer.Argument(metavar="TARGET", help="A path here.")] = ".",
     force: ForceOption = False,
     as_json: JsonOption = False,
 ) -> None:
@@ -61,7 +59,7 @@ def get(
 
 def ls(
     stack: StackArgument,
-    path: Annotated[str, typer.Argument(metavar="[PATH]", help=_SHARED_PATH)] = SHARED,
+    path: Annotated[str, typer.Argument(metavar="PATH", help=_SHARED_PATH)] = SHARED,
     as_json: JsonOption = False,
 ) -> None:
     """List a folder of the lab's storage."""

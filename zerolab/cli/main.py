@@ -31,7 +31,9 @@ def _group(text: str, *commands: Callable[..., None]) -> typer.Typer:
         rich_markup_mode=None,
     )
     for command in commands:
-        group.command(command.__name__.rstrip("_"))(reporting_errors(command))
+        group.command(command.__name__.rstrip("_"), short_help=command.__doc__)(
+            reporting_errors(command)
+        )
     return group
 
 

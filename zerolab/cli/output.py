@@ -6,19 +6,19 @@ import json
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
-from typing import Annotated, Any, ParamSpec
+from typing import Annotated, ParamSpec
 
 import typer
 from rich.console import Console
 from rich.table import Table
 
 from zerolab.errors import UsageError, ZerolabError
-from zerolab.lab.problems import InvalidLabError
+from zerolab.lab.problems import InvalidLabError, Problem
 
 StackArgument = Annotated[str, typer.Argument(metavar="STACK", help="A stack's name, or its file.")]
 WhichArgument = Annotated[
     str | None,
-    typer.Argument(metavar="[RUN]", help="A run's name or a submission's id. Default: the newest."),
+    typer.Argument(metavar="RUN", help="A run's name or a submission's id. Default: the newest."),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
 ForceOption = Annotated[bool, typer.Option("--force", help="Replace files that exist.")]
@@ -46,12 +46,18 @@ def reporting_errors(command: Callable[_Arguments, None]) -> Callable[_Arguments
                 raise UsageError(f"{error.filename}: {error.strerror}") from None
         except ZerolabError as error:
             if kwargs.get("as_json"):
-                problems: list[dict[str, Any]] = [
-                    {"path": "", "message": error.message, "fix": error.fix}
-                ]
-                if isinstance(error, InvalidLabError):
-                    problems = [asdict(problem) for problem in error.problems]
-                print_json({**_EMPTY.get(command.__name__, {}), "ok": False, "problems": problems})
+                problems = (
+                    error.problems
+                    if isinstance(error, InvalidLabError)
+                    else [Problem("", error.message, error.fix)]
+                )
+                print_json(
+                    {
+                        **_EMPTY.get(command.__name__, {}),
+                        "ok": False,
+                        "problems": list(map(asdict, problems)),
+                    }
+                )
             else:
                 err.print(str(error))
             raise typer.Exit(error.exit_code) from None
@@ -61,7 +67,13 @@ def reporting_errors(command: Callable[_Arguments, None]) -> Callable[_Arguments
 
 # A command's fixed JSON keys are there also when it could not start.
 _EMPTY: dict[str, dict[str, object]] = {
-    "plan": {"nodes": {}, "quota": {"hard": None, "planned": None}, "runs": {}},
+    "plan": {
+        "deploy_problems": [],
+        "notes": [],
+        "nodes": {},
+        "quota": {"hard": None, "planned": None},
+        "runs": {},
+    },
     "verify": {"checks": []},
     "train": {
         "status": "failed",

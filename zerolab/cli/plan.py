@@ -37,7 +37,8 @@ def _print_nodes(plan: Plan) -> None:
     nodes = table("Node", "Role", "Cores", "Memory", "Disk", "GPUs", "Why")
     for name, node in plan.nodes.items():
         gpus = f"{node.room.gpus} x {node.card.name}" if node.card else "-"
-        sizes = (format_size(node.memory_bytes), format_size(node.disk_bytes))
+        disk = format_size(node.disk_bytes) if plan.source == "proxmox" else "-"
+        sizes = (format_size(node.memory_bytes), disk)
         nodes.add_row(name, node.role, str(node.cores), *sizes, gpus, node.reason)
     print_table(nodes)
     out.print()

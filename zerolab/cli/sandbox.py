@@ -50,7 +50,7 @@ def down(
 
 
 def exec_(
-    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...")],
+    command: Annotated[list[str], typer.Argument(metavar="COMMAND", help="Put -- before it.")],
     stack: Annotated[str, typer.Option(help="A stack's name, or its file.")] = _LOCAL,
     machine: Annotated[str | None, typer.Option(help="Run it on this machine, as root.")] = None,
 ) -> None:

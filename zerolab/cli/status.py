@@ -19,7 +19,7 @@ from zerolab.lab.stack import find_stack
 def status(
     stack: StackArgument,
     which: Annotated[
-        str | None, typer.Argument(metavar="[RUN]", help="A run, or a submission's id.")
+        str | None, typer.Argument(metavar="RUN", help="A run, or a submission's id.")
     ] = None,
     limit: Annotated[int, typer.Option(min=1, help="How many of the newest to list.")] = 20,
     as_json: JsonOption = False,

@@ -49,7 +49,8 @@ def _stack_kubeconfig(stack: Stack) -> str:
     if result.returncode:
         raise UnreachableError(
             f"Pulumi could not read the stack {stack.name}: {result.stderr.strip()}",
-            "use the backend and passphrase of `pulumi up` (after `make demo`: `. .zerolab/env`)",
+            f"if it is new, run `pulumi stack init {stack.name} && pulumi up`; if it is deployed, "
+            "use the same backend and passphrase (those of `make demo` are in .zerolab/env)",
         )
     if not (kubeconfig := json.loads(result.stdout).get("kubeconfig")):
         raise UnreachableError(f"{stack.name} is not deployed", f"run `pulumi up -s {stack.name}`")

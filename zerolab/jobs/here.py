@@ -32,7 +32,8 @@ def prepare(stack: Stack, contract: Contract, output: Path | None) -> Ref:
     """Checks the run's inputs, and writes its contract to a new folder under `output`."""
     if not all(map(importlib.util.find_spec, ("ray", "deepspeed", "transformers"))):
         raise UsageError(
-            "training here needs zerolab's [train] extra", 'install it: pip install ".[train]"'
+            "training here needs zerolab's [train] extra",
+            'pip install "zerolab[train] @ git+URL", or ".[train]" in a clone',
         )
     run = contract.run
     data = inputs.local_data(stack, run)

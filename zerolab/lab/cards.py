@@ -34,6 +34,7 @@ def card_name(spelling: str) -> str:
         return name
     if sizes := [name for name in CARDS if re.fullmatch(rf"{key}-\d+gb", name)]:
         raise BadValueError(f"{spelling} comes in several sizes", f"use {either(sizes)}")
-    raise BadValueError(
-        f"{spelling!r} is not in zerolab's table of cards", suggest(spelling, CARDS)
+    fix = (
+        f"{suggest(spelling, CARDS)} (for a card that is missing, name the nearest in age and size)"
     )
+    raise BadValueError(f"{spelling!r} is not in zerolab's table of cards", fix)

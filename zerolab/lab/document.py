@@ -138,7 +138,7 @@ def read_document(file: Path) -> Document:
         shown = "".join(f"\n    {text.rstrip()[:120]!r}" for text in near)
         raise UsageError(
             f"{file}, line {line}, is not valid YAML: {error.problem}{shown}",
-            "use plain spaces, close every bracket, and quote text that holds `: `",
+            "line up its keys with plain spaces, close every bracket, and quote text with `: `",
         ) from None
     except yaml.YAMLError as error:
         raise UsageError(f"{file} is not text: {error}", "save it as UTF-8") from None

@@ -15,6 +15,17 @@ from zerolab.lab.stack import Stack
 LAB_KEY = "zerolab:lab"
 SECRET_KEYS = ("zerolab:hf_token", "zerolab:ssh_key")
 _ROOT = ("config", LAB_KEY)
+# What other training tools call a run's keys.
+_OTHER_NAMES = {
+    "lr": "learning_rate",
+    "batch_size": "global_batch",
+    "train_batch_size": "global_batch",
+    "per_device_train_batch_size": "micro_batch",
+    "max_length": "sequence_length",
+    "seq_len": "sequence_length",
+    "gpus": "workers",
+    "dataset": "data",
+}
 
 
 @dataclass(frozen=True)
@@ -51,7 +62,7 @@ def validate_lab(data: Any, document: Document) -> tuple[Lab | None, list[Proble
         return Lab.model_validate(data), []
     except ValidationError as failure:
         errors = failure.errors()
-    problems = [_problem(error, document) for error in errors]
+    problems = list(dict.fromkeys(_problem(error, document) for error in errors))
     # A misspelt key is one problem, not also a missing one.
     meant = {(p.path.rpartition(".")[0], p.fix) for p in problems}
     problems = [
@@ -86,6 +97,10 @@ def _config_problems(config: Mapping[str, Any], document: Document) -> Iterator[
 
 def _problem(error: ErrorDetails, document: Document) -> Problem:
     path = tuple(str(part) for part in error["loc"] if part != "[key]")
+    if path[:1] in (("nodes",), ("runs",)) and path[1:] and path[1] in _keys(_section_at(path[:2])):
+        message = f"stands among the {path[0]}, so it is read as the name of one"
+        line = document.line((*_ROOT, *path[:2]))
+        return Problem(_dotted(path[:2]), message, "indent it under its entry's name", line)
     spelling = document.spellings.get((*_ROOT, *path))
     message, fix = _explain(error, path, spelling)
     return Problem(_dotted(path), message, fix, document.line((*_ROOT, *path)))
@@ -110,7 +125,10 @@ def _explain(error: ErrorDetails, path: KeyPath, spelling: str | None) -> tuple[
         case "string_type":
             return f"is {shown}, but text is needed", "give it one value"
         case "int_type":
-            return f"{shown} is not a whole number", "write digits alone, like 64"
+            return (
+                f"{shown} is not a whole number",
+                "write digits alone, with no fraction, comma or unit",
+            )
         case "float_type" | "finite_number":
             return f"{shown} is not a number", "write it like 0.01 or 2e-5"
         case "bool_type":
@@ -118,8 +136,8 @@ def _explain(error: ErrorDetails, path: KeyPath, spelling: str | None) -> tuple[
         case "list_type":
             return f"{shown} is not a list", "write it like [a, b]"
         case "model_type":
-            example = next(iter(_keys(_section_at(path))), None)
-            fix = f"write it like {{{example}: ...}}" if example else "write {}"
+            example = ", ".join(f"{key}: ..." for key in _keys(_section_at(path))[:3])
+            fix = f"write it like {{{example}}}"
             return f"is {shown}, but keys are needed", fix
         case "dict_type":
             return f"is {shown}, but named entries are needed", "write `NAME:` above each entry"
@@ -141,6 +159,8 @@ def _key_advice(path: KeyPath) -> str:
     if any(word in key.lower() for word in ("token", "password", "secret")):
         return f"secrets stand beside the lab: `pulumi config set --secret` {either(SECRET_KEYS)}"
     keys = _keys(_section_at(path[:-1]))
+    if _OTHER_NAMES.get(key) in keys:
+        return f"did you mean {_OTHER_NAMES[key]}?"
     for name, field in _section_at(path[:-1]).model_fields.items():
         inner = _section_in(field.annotation)
         if inner and key in _keys(inner) and name not in ("nodes", "runs"):

@@ -63,6 +63,6 @@ def find_stack(name_or_path: str) -> Stack:
         return Stack(_stack_name(file), file, folder)
     names = sorted(map(_stack_name, (stack.project / "stacks").glob("Pulumi.*.yaml")))
     raise UsageError(
-        f"{name_or_path} is neither a stack in {stack.project / 'stacks'} nor a file",
+        f"there is no stack file {stack.file}, and no file {name_or_path}",
         suggest(name_or_path, names) if names else "start a project with `zerolab init DIR`",
     )

@@ -20,7 +20,10 @@ def parse_size(value: object) -> int:
         if mebibytes:
             return mebibytes * MIB
     if re.fullmatch(_AMOUNT, text) and Decimal(text):
-        raise BadValueError(f"{text} has no unit", f"write {text}Gi or {text}Mi")
+        raise BadValueError(
+            f"{text} has no unit",
+            f"write {text}{'Gi' if Decimal(text) < 4096 else 'Mi'}, or the unit you mean",
+        )
     raise BadValueError(f"{value!r} is not a size", "write it like 512Mi, 64Gi or 1.5Ti")
 
 

@@ -73,25 +73,31 @@ def plan_nodes(lab: Lab, source: str, findings: Findings) -> dict[str, NodePlan]
     return nodes
 
 
+def size_for(role: Role, room: Resources) -> tuple[int, int]:
+    """The cores and the bytes of the smallest machine that leaves that much room."""
+    total = room + _SYSTEM[role]
+    whole_bytes = math.ceil(total.memory_bytes / GIB) * GIB
+    return max(2, math.ceil(total.cpu_millis / 1000)), math.ceil(whole_bytes / _USABLE / GIB) * GIB
+
+
 def _size(name: str, node: Node, findings: Findings) -> NodePlan:
     gpus = (node.gpus.count or len(node.gpus.pci)) if node.gpus else 0
     training = node.role == "worker" or gpus > 0 if node.training is None else node.training
     system = _SYSTEM[node.role]
     wanted = PER_GPU * max(gpus, 1) if training else Resources()
 
-    least_cores = max(2, math.ceil(system.cpu_millis / 1000))
-    least_bytes = math.ceil(system.memory_bytes / _USABLE / GIB) * GIB
-    cores = node.cores or max(least_cores, math.ceil((wanted + system).cpu_millis / 1000))
-    memory_bytes = (
-        node.memory_bytes or math.ceil((wanted + system).memory_bytes / _USABLE / GIB) * GIB
-    )
+    least_cores, least_bytes = size_for(node.role, Resources())
+    default_cores, default_bytes = size_for(node.role, wanted)
+    cores, memory_bytes = node.cores or default_cores, node.memory_bytes or default_bytes
     if cores < least_cores and node.role != "storage":
-        message = f"the system alone takes {format_cpu(system.cpu_millis)} of its {cores} CPU"
+        message = f"{cores} is no more than the {format_cpu(system.cpu_millis)} CPU of the system"
         findings.problem(f"nodes.{name}.cores", message, f"use at least {least_cores}")
     if memory_bytes < least_bytes:
         message = f"{format_size(memory_bytes)} is less than the system takes on a {node.role} node"
         findings.problem(
-            f"nodes.{name}.memory", message, f"use at least {format_size(least_bytes)}"
+            f"nodes.{name}.memory",
+            message,
+            f"use {format_size(least_bytes)} or more; the default is {format_size(default_bytes)}",
         )
 
     room = Resources()
@@ -137,7 +143,7 @@ def _check_entry(name: str, node: Node, source: str, findings: Findings) -> None
         findings.problem(f"{path}.gpus", "sandbox machines have no GPUs", "remove it")
     elif not gpus.pci and (source == "proxmox" or not gpus.count):
         fix = 'add pci: ["0000:01:00"]' if source == "proxmox" else "add count: 1"
-        findings.problem(f"{path}.gpus", "does not say which cards, or how many", fix)
+        findings.problem(f"{path}.gpus", "does not say which cards to use", fix)
     elif gpus.pci and gpus.count not in (None, len(gpus.pci)):
         message = f"is {gpus.count}, but pci lists {len(gpus.pci)}"
         findings.problem(f"{path}.gpus.count", message, "remove count")
@@ -161,7 +167,8 @@ def _check_addresses(nodes: dict[str, NodePlan], lab: Lab, findings: Findings) -
 
     def claim(path: str, what: str) -> None:
         if what in owners:
-            findings.problem(path, f"{what} is taken by {owners[what]}", "use another")
+            clash = "is listed twice" if owners[what] == path else f"is taken by {owners[what]}"
+            findings.problem(path, f"{what} {clash}", "use another")
         owners.setdefault(what, path)
 
     def place(path: str, address: str) -> None:

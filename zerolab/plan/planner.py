@@ -48,7 +48,7 @@ def plan_lab(lab: Lab, models: Mapping[str, Model]) -> Plan:
     gpus = quota.gpus if quota else lab.quota.gpus or 0
     takers = [node for node in nodes.values() if (node.room.gpus if gpus else node.training)]
     # Pods are not fitted inside machines or a quota that are wrong: it would only repeat that.
-    hardware = Hardware(takers, gpus, None if findings.problems else quota)
+    hardware = Hardware(takers, gpus, None if findings.problems else quota, lab.quota)
     runs = {
         name: planned
         for name, run in lab.runs.items()

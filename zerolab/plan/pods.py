@@ -2,13 +2,13 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from zerolab.lab.schema import Run
+from zerolab.lab.schema import Quota, Run
 from zerolab.lab.units import MIB, format_cpu, format_size
 from zerolab.plan.findings import Findings
-from zerolab.plan.nodes import NodePlan
+from zerolab.plan.nodes import NodePlan, size_for
 from zerolab.plan.resources import (
     BESIDE_WORKERS,
     FILES,
@@ -26,14 +26,19 @@ class _Measure:
     """CPU or memory, which are shared out in the same way."""
 
     key: str
-    node_key: str
-    of: Callable[[Resources], int]
+    field: str
+    noun: str
+    unit: int
     step: int
+    """Derived sizes are multiples of it."""
     show: Callable[[int], str]
 
+    def of(self, amount: Resources) -> int:
+        return int(getattr(amount, self.field))
 
-_CPU = _Measure("cpu", "cores", lambda amount: amount.cpu_millis, 50, format_cpu)
-_MEMORY = _Measure("memory", "memory", lambda amount: amount.memory_bytes, 256 * MIB, format_size)
+
+_CPU = _Measure("cpu", "cpu_millis", "CPU", 1, 50, format_cpu)
+_MEMORY = _Measure("memory", "memory_bytes", "of memory", MIB, 256 * MIB, format_size)
 
 
 def worker_pod(pods: Pods, group: WorkerGroup, gpu: bool) -> Resources:
@@ -48,9 +53,15 @@ def job_total(pods: Pods, gpu: bool) -> Resources:
 
 
 def plan_pods(
-    path: str, run: Run, workers: int, nodes: list[NodePlan], quota: Resources, findings: Findings
+    path: str,
+    run: Run,
+    workers: int,
+    nodes: list[NodePlan],
+    quota: Resources,
+    asked: Quota,
+    findings: Findings,
 ) -> Pods | None:
-    """`nodes` are those that can take a worker; none for a cluster whose nodes are unknown."""
+    """`nodes` are those that can take a worker, if known. `asked` is the lab file's `quota`."""
     groups = _groups(path, run, workers, nodes, quota.gpus > 0, findings)
     if groups is None:
         return None
@@ -59,7 +70,7 @@ def plan_pods(
         message = f"takes {count} pods with Ray's own and the file pod; the quota has {quota.pods}"
         findings.problem(path, message, f"set quota.pods: {count}, or use fewer workers")
     cpu, memory = (
-        _rank_share(path, measure, given, workers, nodes, quota, findings)
+        _rank_share(path, measure, given, workers, nodes, quota, asked, findings)
         for measure, given in (
             (_CPU, run.cpu_per_worker_millis),
             (_MEMORY, run.memory_per_worker_bytes),
@@ -104,36 +115,40 @@ def _rank_share(
     workers: int,
     nodes: list[NodePlan],
     quota: Resources,
+    asked: Quota,
     findings: Findings,
 ) -> int:
     of, show = measure.of, measure.show
 
-    def limits() -> Iterator[tuple[int, int, str]]:
-        """What a rank can have, among how many ranks that is shared, and the key that sets it."""
-        yield (of(quota) - of(BESIDE_WORKERS)) // workers, workers, f"quota.{measure.key}"
-        for node in nodes:
-            ranks = node.room.gpus if quota.gpus else math.ceil(workers / len(nodes))
-            # The scheduler may put the head on any node, so each keeps room for it.
-            spare = of(node.room) - of(BESIDE_WORKERS)
-            yield spare // ranks, ranks, f"nodes.{node.name}.{measure.node_key}"
+    beside, least = of(BESIDE_WORKERS), of(SMALLEST_RANK)
+    needed = given or least
+    most = (of(quota) - beside) // workers
+    # A quota that is not set follows the nodes by itself.
+    is_set = getattr(asked, measure.field) is not None
+    raises = [f"quota.{measure.key}: {show(beside + needed * workers)}"] * (
+        is_set and most < needed
+    )
+    for node in nodes:
+        ranks = node.room.gpus if quota.gpus else math.ceil(workers / len(nodes))
+        # The scheduler may put the head on any node, so each keeps room for it.
+        share = (of(node.room) - beside) // ranks
+        most = min(most, share)
+        if share < needed:
+            room = Resources(**{measure.field: beside + needed * ranks})
+            cores, memory_bytes = size_for(node.role, room)
+            size = f"cores: {cores}" if measure is _CPU else f"memory: {show(memory_bytes)}"
+            raises.append(f"nodes.{node.name}.{size}")
 
-    most = min(limit for limit, _, _ in limits())
-    least = of(SMALLEST_RANK)
     if given and given < least:
         message = f"{show(given)} is too little for a Ray worker"
         findings.problem(f"{path}.{measure.key}_per_worker", message, f"use at least {show(least)}")
-    elif (needed := given or least) > most:
-        short = [
-            (key, (needed - limit) * ranks) for limit, ranks, key in limits() if limit < needed
-        ]
-        # The quota follows the nodes by itself, unless it was set.
-        raises = " and ".join(f"{key} by {show(extra)}" for key, extra in short[::-1][:4])
-        other = f"use {show(most // measure.step * measure.step)}" if most >= least else ""
+    elif needed > most:
+        lower = f"use {show(most // measure.unit * measure.unit)}, or " if most >= least else ""
         findings.problem(
             f"{path}.{measure.key}_per_worker" if given else path,
-            f"each of {workers} workers needs {show(needed)} of {measure.key}, and beside Ray's "
-            f"head there is room for {show(max(most, 0))}",
-            f"{other or 'use fewer workers'}, or raise {raises}",
+            f"a worker needs {show(needed)} {measure.noun}, and with {workers} of them beside "
+            f"Ray's head there is room for {show(max(most, 0))}",
+            f"{lower}set {' and '.join(raises)}",
         )
     if given:
         return given

@@ -5,7 +5,7 @@ from pathlib import PurePosixPath
 
 from zerolab.lab.models import Model
 from zerolab.lab.problems import suggest
-from zerolab.lab.schema import Precision, Run
+from zerolab.lab.schema import Precision, Quota, Run
 from zerolab.plan.batch import MICRO_BATCH_TOKENS, ROWS_PER_WORKER, Batch, plan_batch
 from zerolab.plan.findings import Findings
 from zerolab.plan.nodes import NodePlan
@@ -25,6 +25,7 @@ class Hardware:
     """Those that can take a worker."""
     gpus: int
     quota: Resources | None
+    asked: Quota
 
     @property
     def precision(self) -> tuple[Precision, str]:
@@ -66,7 +67,9 @@ def plan_run(
     batch = plan_batch(path, run, workers, length, findings)
     pods = None
     if hardware.quota:
-        pods = plan_pods(path, run, workers, hardware.nodes, hardware.quota, findings)
+        pods = plan_pods(
+            path, run, workers, hardware.nodes, hardware.quota, hardware.asked, findings
+        )
     if batch is None or len(findings.problems) > known:
         return None
 
