@@ -48,18 +48,14 @@ config:
   zerolab:lab:
     kubeconfig: no
     quota: {{cpu: 1.5, memory: 64 GiB, pods: 1_0}}
-    storage: {{nfs: 10.200.0.10:/srv/zerolab/shared, protect: no}}
+    storage: {{nfs: "nas:/a b", protect: no}}
     runs:
       a: &a {{model: ./tiny, data: 1:00.txt, learning_rate: 2e-5, steps: 1e3, seed: 4294967295}}
       b: {{<<: *a, steps: , epochs: 0x2, zero: {{}}}}
 """
     lab.stack_file("awkward").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
-    (lab.folder / "no").write_text(
-        lab.pulumi("stack", "output", "kubeconfig", "--show-secrets", secret=True).stdout
-    )
-    # The program stops unless Pulumi's reading of the file equals its own.
-    assert lab.changes(stack="awkward")["run-b"] == "create"
-    (lab.folder / "no").unlink()
+    # The program looks for the kubeconfig only once Pulumi's reading equals its own.
+    assert "/no does not exist" in lab.pulumi("preview", stack="awkward", status=None).stdout
 
 
 def test_verify_and_refresh_notice_changes_by_hand_and_up_mends_them(lab):

@@ -7,6 +7,7 @@ import time
 
 import psutil
 import pytest
+from safetensors.torch import load_file, save_file
 from labs import write_rows, write_stack, write_tiny_model
 from reference import SETTINGS, losses_in, output_difference, train_plainly
 
@@ -15,12 +16,15 @@ from reference import SETTINGS, losses_in, output_difference, train_plainly
 def project(tmp_path_factory):
     folder = tmp_path_factory.mktemp("my 'lab' $(x)")
     write_tiny_model(folder / "tiny")
+    weights = write_tiny_model(folder / "ruined") / "model.safetensors"
+    ruined = {name: tensor * float("nan") for name, tensor in load_file(weights).items()}
+    save_file(ruined, weights, {"format": "pt"})
     write_rows(folder / "rows.jsonl")
     base = {"model": "./tiny", "data": "rows.jsonl", **SETTINGS}
     runs = {
         "sharded": {**base, "workers": 2, "micro_batch": 2, "zero": {"stage": 3}},
         "endless": {**base, "steps": 10**6},
-        "diverging": {**base, "learning_rate": 1, "weight_decay": 1e300},
+        "diverging": {**base, "model": "./ruined"},
     }
     write_stack(folder, {"kubeconfig": "never-opened", "runs": runs})
     return folder
