@@ -7,9 +7,9 @@ import time
 
 import psutil
 import pytest
-from safetensors.torch import load_file, save_file
 from labs import write_rows, write_stack, write_tiny_model
 from reference import SETTINGS, losses_in, output_difference, train_plainly
+from safetensors.torch import load_file, save_file
 
 
 @pytest.fixture(scope="module")

@@ -79,9 +79,9 @@ def write_archive(target: Path, root: Path, images: list[Image]) -> None:
                 else:
                     run("install", "-D", source, content / path[1:])
             # With the cache under /tmp, this layer's folder would replace the base's writable one.
-            for name in "tmp", "var/tmp":
-                if (content / name).is_dir():
-                    (content / name).chmod(0o1777)
+            for scratch in "tmp", "var/tmp":
+                if (content / scratch).is_dir():
+                    (content / scratch).chmod(0o1777)
             layers = [base, layer(content, "--mode=a+rX")]
             config = {
                 "architecture": "amd64",
