@@ -50,6 +50,18 @@ class Kube:
         self._client = client.ApiClient(settings)
 
     def call(self, method: str, path: str, body: object = None, **query: str) -> Object:
+        return cast(Object, json.loads(self._request(method, path, body, query)))
+
+    def log(self, namespace: str, pod: str, container: str, previous: bool = False) -> str:
+        """The end of a container's log, or why there is none."""
+        query = {"container": container, "tailLines": "25", "previous": json.dumps(previous)}
+        try:
+            text = self._request("GET", f"{path_of('pods', namespace, pod)}/log", None, query)
+        except ApiError as error:
+            return error.message
+        return text.decode(errors="replace").strip()
+
+    def _request(self, method: str, path: str, body: object, query: dict[str, str]) -> bytes:
         # A PATCH is a server-side apply.
         kind = "application/apply-patch+yaml" if method == "PATCH" else "application/json"
         try:
@@ -64,7 +76,7 @@ class Kube:
                 _return_http_data_only=True,
                 _request_timeout=_TIMEOUT_S,
             )
-            return cast(Object, json.loads(response.data))
+            return bytes(response.data)
         except client.ApiException as error:
             message = error.reason
             with contextlib.suppress(ValueError, TypeError, KeyError):
@@ -148,6 +160,20 @@ class Process:
                 elif frame[1:]:
                     return bytes(frame[1:])
 
+    def finish(self) -> tuple[bool, str]:
+        """Waits for the command's end. Returns whether it succeeded, and all that it printed."""
+        printed, status = b"", b""
+        with self._guard():
+            while (received := self._connection.recv_data())[0] != websocket.ABNF.OPCODE_CLOSE:
+                frame = received[1]
+                if frame[:1] == b"\3":
+                    status += frame[1:]
+                else:
+                    printed += frame[1:]
+        ending = json.loads(status or "{}")
+        text = printed.decode(errors="replace").strip() or ending.get("message", "")
+        return ending.get("status") == "Success", text
+
     @contextlib.contextmanager
     def _guard(self) -> Iterator[None]:
         try:
@@ -166,3 +192,18 @@ def condition(item: Object, kind: str) -> Object:
 def is_ready(item: Object) -> bool:
     ready = condition(item, "Ready").get("status") == "True"
     return ready and "deletionTimestamp" not in item["metadata"]
+
+
+def container_statuses(pod: Object) -> list[Object]:
+    status = pod["status"]
+    return [*status.get("initContainerStatuses", []), *status.get("containerStatuses", [])]
+
+
+def why_waiting(pod: Object) -> str:
+    """What keeps the pod from starting, if Kubernetes says."""
+    if (scheduled := condition(pod, "PodScheduled")).get("status") == "False":
+        return f"waiting for a node: {scheduled.get('message')}"
+    for container in container_statuses(pod):
+        if message := container["state"].get("waiting", {}).get("message"):
+            return f"a pod cannot start: {message}"
+    return ""

@@ -19,6 +19,8 @@ if [[ $1 == check ]]; then
   bash run-step.sh --run check
   exit
 fi
+# shellcheck disable=SC1091
+source ./functions.sh
 [[ -d /run/systemd/system ]] || fail "the machine does not run systemd" "use Ubuntu 24.04"
 # As a unit of its own, a step is not cut off with the connection. The next one waits at the lock.
 status=0

@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Callable
+from typing import Annotated
 
 import typer
 
@@ -53,6 +54,23 @@ app.add_typer(
     name="sandbox",
 )
 app.add_typer(_group("The pinned Pulumi and its provider.", tools.install, tools.env), name="tools")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib import metadata
+
+        print(f"zerolab {metadata.version('zerolab')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

@@ -10,7 +10,7 @@ from typing import Any
 from zerolab.errors import UsageError, ZerolabError
 from zerolab.jobs.files import Files
 from zerolab.jobs.rayjob import RAYJOBS, job_name
-from zerolab.kube import Kube, Object, condition, path_of
+from zerolab.kube import Kube, Object, condition, container_statuses, path_of, why_waiting
 from zerolab.lab.problems import suggest
 from zerolab.lab.stack import SHARED
 from zerolab.plan.published import NAMESPACE, SUBMISSION_LABEL
@@ -18,6 +18,7 @@ from zerolab.training.contract import LOG_FILE, METRICS_FILE, MODEL_FOLDER, RESU
 
 RUNS = f"{SHARED}/runs"
 RECENT_METRICS_BYTES = 4096
+_CRASHES = 3
 _ENDED = ("Complete", "Failed", "ValidationFailed")
 
 
@@ -141,22 +142,36 @@ def look(kube: Kube, files: Files, ref: Ref) -> State:
     elif not result and job and not is_active(job):
         error = status.get("message") or status.get("reason")
         result = Result(status="failed", error=error).model_dump_json().encode()
-    waiting = "" if result or metrics else _waiting_for(kube, ref, status)
-    return state_of(ref, result, metrics, waiting)
+    if result or metrics:
+        return state_of(ref, result, metrics, "")
+    pods = kube.items(path_of("pods", NAMESPACE), f"{SUBMISSION_LABEL}={ref.id}")
+    if crash := crash_loop(kube, pods):
+        # KubeRay would restart it until the deadline, while the other pods hold their GPUs.
+        _end(kube, files, ref, Result(status="failed", error=crash))
+        return State(ref, "failed", crash, [])
+    return State(ref, "starting", _waiting_for(pods, status), [])
 
 
-def _waiting_for(kube: Kube, ref: Ref, status: Object) -> str:
+def crash_loop(kube: Kube, pods: list[Object]) -> str:
+    """Which container keeps ending as it starts, with its last words. Empty if none does."""
+    for pod in pods:
+        for container in container_statuses(pod):
+            if container["restartCount"] >= _CRASHES and "waiting" in container["state"]:
+                name = pod["metadata"]["name"]
+                last = container["lastState"].get("terminated", {})
+                log = kube.log(NAMESPACE, name, container["name"], previous=True)
+                how = f"{last.get('reason')}, exit code {last.get('exitCode')}"
+                return f"the pod {name} keeps crashing as it starts ({how}):\n{log}"
+    return ""
+
+
+def _waiting_for(pods: list[Object], status: Object) -> str:
     if status.get("jobStatus") == "RUNNING":
         return "loading the data and the model"
     if refused := condition({"status": status.get("rayClusterStatus", {})}, "ReplicaFailure"):
         return f"waiting for pods: {refused['message']}"
-    for pod in kube.items(path_of("pods", NAMESPACE), f"{SUBMISSION_LABEL}={ref.id}"):
-        if (scheduled := condition(pod, "PodScheduled")).get("status") == "False":
-            return f"waiting for a node: {scheduled.get('message')}"
-        for kind in "initContainerStatuses", "containerStatuses":
-            for container in pod["status"].get(kind, []):
-                if message := container["state"].get("waiting", {}).get("message"):
-                    return f"a pod cannot start: {message}"
+    if reason := next(filter(None, map(why_waiting, pods)), ""):
+        return reason
     return "submitting" if status.get("jobDeploymentStatus") == "Running" else "starting Ray's pods"
 
 
@@ -164,6 +179,10 @@ def stop(kube: Kube, files: Files, ref: Ref) -> State:
     """Deletes the RayJob and its pods. The folder stays, checkpoints and all."""
     if (state := look(kube, files, ref)).ended:
         raise ZerolabError(f"{ref.run} {ref.id} has ended already: {state.status}")
-    kube.find(ref.job_path, "DELETE", propagationPolicy="Background")
-    files.write(f"{ref.folder}/{RESULT_FILE}", Result(status="stopped").model_dump_json())
+    _end(kube, files, ref, Result(status="stopped"))
     return look(kube, files, ref)
+
+
+def _end(kube: Kube, files: Files, ref: Ref, result: Result) -> None:
+    kube.find(ref.job_path, "DELETE", propagationPolicy="Background")
+    files.write(f"{ref.folder}/{RESULT_FILE}", result.model_dump_json())

@@ -1,0 +1,53 @@
+import json
+
+import pytest
+
+from zerolab.jobs.submissions import Ref, look
+
+REF = Ref("demo", "1")
+
+
+class Cluster:
+    """A RayJob whose head has been restarted that often, and an empty /shared."""
+
+    def __init__(self, restarts):
+        self.restarts, self.deleted, self.written = restarts, [], {}
+
+    def find(self, path, method="GET", **_):
+        self.deleted += [path] * (method == "DELETE")
+        return {"status": {"jobDeploymentStatus": "Initializing"}}
+
+    def items(self, *_):
+        head = {
+            "name": "ray",
+            "restartCount": self.restarts,
+            "state": {"waiting": {"message": "back-off"}},
+            "lastState": {"terminated": {"reason": "Error", "exitCode": 1}},
+        }
+        return [{"metadata": {"name": "head"}, "status": {"containerStatuses": [head]}}]
+
+    def log(self, *_, previous):
+        return "PermissionError: /tmp/ray" if previous else ""
+
+    def tail(self, *_):
+        return b""
+
+    def write(self, path, text):
+        self.written[path] = json.loads(text)
+
+
+@pytest.mark.parametrize("restarts", [0, 2])
+def test_a_pod_that_crashed_once_or_twice_gets_another_try(restarts):
+    cluster = Cluster(restarts)
+    state = look(cluster, cluster, REF)
+    assert (state.status, state.message) == ("starting", "a pod cannot start: back-off")
+    assert not cluster.deleted
+
+
+def test_a_pod_that_keeps_crashing_fails_the_run_with_its_log_and_frees_the_quota():
+    cluster = Cluster(3)
+    state = look(cluster, cluster, REF)
+    assert state.status == "failed"
+    assert "exit code 1):\nPermissionError: /tmp/ray" in state.message
+    assert cluster.deleted == [REF.job_path]
+    assert cluster.written[f"{REF.folder}/result.json"]["error"] == state.message
