@@ -3,12 +3,14 @@
 import pulumi
 
 from zerolab.components.cluster import Cluster
+from zerolab.components.gpus import Gpus
 from zerolab.components.kuberay import KubeRay
 from zerolab.components.kubernetes import cluster_provider
 from zerolab.components.machines import Machines
 from zerolab.components.network import PodNetwork
 from zerolab.components.runtime import TrainingRuntime
 from zerolab.components.storage import SharedStorage
+from zerolab.components.training_nodes import TrainingNodes
 from zerolab.components.training_space import TrainingSpace
 from zerolab.components.zero_configs import ZeroConfigs
 from zerolab.lab.stack import Stack
@@ -21,6 +23,7 @@ def declare_lab(stack: Stack, plan: Plan) -> dict[str, pulumi.Input[object]]:
     secrets = pulumi.Config("zerolab")
     nfs_server = plan.storage.server
     ready: list[pulumi.Resource] = []
+    machines = None
 
     if plan.lab.kubeconfig:
         kubeconfig = pulumi.Output.from_input(str(stack.local_path(plan.lab.kubeconfig)))
@@ -33,7 +36,8 @@ def declare_lab(stack: Stack, plan: Plan) -> dict[str, pulumi.Input[object]]:
         cluster = Cluster("cluster", plan, machines.by_name)
         kubeconfig = cluster.kubeconfig
         provider = cluster_provider(kubeconfig, cluster.identifier, [cluster])
-        ready.append(PodNetwork("network", pulumi.ResourceOptions(providers=[provider])))
+        in_cluster = pulumi.ResourceOptions(providers=[provider])
+        ready.append(PodNetwork("network", in_cluster, plan.lab.network.pod_cidr))
 
     def after(*resources: pulumi.Resource) -> pulumi.ResourceOptions:
         return pulumi.ResourceOptions(providers=[provider], depends_on=[*ready, *resources])
@@ -42,7 +46,7 @@ def declare_lab(stack: Stack, plan: Plan) -> dict[str, pulumi.Input[object]]:
     kuberay = KubeRay("kuberay", kubeconfig, after())
     # After the operator, so that on destroy it is still there to let go of the RayJobs.
     space = TrainingSpace("training", plan, nfs_server, after(kuberay))
-    TrainingRuntime(
+    runtime = TrainingRuntime(
         "runtime",
         plan,
         nfs_server,
@@ -52,4 +56,15 @@ def declare_lab(stack: Stack, plan: Plan) -> dict[str, pulumi.Input[object]]:
         after(),
     )
     ZeroConfigs("zero", plan, space.namespace, after())
-    return {"kubeconfig": kubeconfig, "namespace": NAMESPACE, "runs": sorted(plan.runs)}
+    outputs: dict[str, pulumi.Input[object]] = {
+        "kubeconfig": kubeconfig,
+        "namespace": NAMESPACE,
+        "runs": sorted(plan.runs),
+    }
+    if machines:
+        has_gpus = any(node.card for node in plan.nodes.values())
+        gpus = [Gpus("gpus", kuberay.namespace, after())] if has_gpus else []
+        TrainingNodes("nodes", plan, machines.by_name, after(runtime, *gpus))
+        if machines.vms:
+            outputs["ssh_key"] = machines.vms.private_key
+    return outputs

@@ -6,7 +6,7 @@ import pulumi
 
 from zerolab import versions
 from zerolab.components.kubernetes import Namespace, declare, manifest, service_account, workload
-from zerolab.plan.nodes import POD_SUBNET
+from zerolab.lab.schema import Network
 
 _NAME = "flannel"
 _RULES = (("", "pods", "get"), ("", "nodes", "get list watch"), ("", "nodes/status", "patch"))
@@ -32,12 +32,17 @@ _FIELDS = {
 
 
 class PodNetwork(pulumi.ComponentResource):
-    def __init__(self, name: str, opts: pulumi.ResourceOptions | None = None) -> None:
+    def __init__(
+        self,
+        name: str,
+        opts: pulumi.ResourceOptions | None = None,
+        pod_cidr: str = Network().pod_cidr,
+    ) -> None:
         super().__init__("zerolab:index:PodNetwork", name, None, opts)
         namespace = Namespace(self, "kube-flannel", "privileged")
         files = {
             "cni.json": json.dumps(_CNI),
-            "net-conf.json": json.dumps({"Network": POD_SUBNET, "Backend": {"Type": "vxlan"}}),
+            "net-conf.json": json.dumps({"Network": pod_cidr, "Backend": {"Type": "vxlan"}}),
         }
         config = declare(self, manifest("v1", "ConfigMap", _NAME, data=files), namespace)
         rights = service_account(self, _NAME, namespace, _RULES)

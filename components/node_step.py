@@ -3,18 +3,21 @@
 Pulumi's state names `NodeStepProvider` by its module and class, so neither may move.
 """
 
-from collections.abc import Mapping
+import sys
+import time
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import pulumi
 from pulumi import dynamic
 
-from zerolab.components.ssh import SCRIPTS, ScriptError, Target, run_script
+from zerolab.components.ssh import SCRIPTS, GoneError, ScriptError, Target, run_script
 
-_INPUTS = ("address", "connection", "private_key", "script", "values", "helper")
-_FIRST_CONTACT_S = 300
-_LATER_CONTACT_S = 60
+_INPUTS = ("address", "connection", "private_key", "script", "values", "helper", "instance")
+# A VM with much pinned memory takes minutes to start.
+_BOOT_S = 600
+_REMOVAL_S = 10
 _DRIFTED = 3
 """What `differs` in functions.sh exits with."""
 
@@ -31,6 +34,13 @@ class Machine:
     private_key: pulumi.Input[str] | None
     api_url: str
     """Where this computer would reach an API server on it."""
+    instance: pulumi.Input[str] | None = None
+    """Of a VM: changes when it is made anew, and only then may its host key."""
+    boot: str = ""
+    """Of a VM: changes when it is restarted for new settings, so that steps wait for it again."""
+    machine_id: pulumi.Input[str] = ""
+    after: Sequence[pulumi.Resource] = ()
+    """What must be done before any further step."""
 
 
 def _run(step: Properties, props: Properties, action: str, patience_s: float) -> tuple[str, str]:
@@ -41,22 +51,40 @@ def _run(step: Properties, props: Properties, action: str, patience_s: float) ->
 class NodeStepProvider(dynamic.ResourceProvider):
     serialize_as_secret_always = False  # it has no fields
 
+    def check(self, _olds: Properties, _news: Properties) -> dynamic.CheckResult:
+        old, new = _olds.get("values", {}), _news["values"]
+
+        def changed(texts: str) -> list[str]:
+            return [
+                text.replace("{old}", old[key]).replace("{new}", new[key])
+                for key, text in (_news.get(texts) or {}).items()
+                if old.get(key, new[key]) != new[key]
+            ]
+
+        for notice in changed("notices"):
+            _warn(notice)
+        refusals = [dynamic.CheckFailure("", reason) for reason in changed("fixed")]
+        return dynamic.CheckResult(_news, refusals)
+
     def create(self, props: Properties) -> dynamic.CreateResult:
         return dynamic.CreateResult(props["address"], self._apply(props, None))
 
     def update(self, _id: str, _olds: Properties, _news: Properties) -> dynamic.UpdateResult:
-        return dynamic.UpdateResult(self._apply(_news, _olds["host_key"]))
+        rebuilt = _olds.get("instance") not in (None, _news.get("instance"))
+        return dynamic.UpdateResult(self._apply(_news, None if rebuilt else _olds["host_key"]))
 
     def diff(self, _id: str, _olds: Properties, _news: Properties) -> dynamic.DiffResult:
         changed = [key for key in (*_INPUTS, "drift") if _olds.get(key) != _news.get(key)]
+        repeat_s = _news.get("repeat_s")
+        due = bool(repeat_s) and time.time() > _olds.get("applied", 0) + repeat_s
         return dynamic.DiffResult(
-            changes=bool(changed),
+            changes=bool(changed) or due,
             replaces=["address"] if "address" in changed else [],
             delete_before_replace=True,
         )
 
     def read(self, id_: str, props: Properties) -> dynamic.ReadResult:
-        """Raises if the machine is unreachable, since an empty answer would mean deleted."""
+        """Never answers that the step is gone, since Pulumi would then forget it."""
         outs = {key: value for key, value in props.items() if key != "drift"}
         try:
             _run(_pinned(props, props["host_key"]), props, "check", 0)
@@ -64,26 +92,38 @@ class NodeStepProvider(dynamic.ResourceProvider):
             if error.status != _DRIFTED:
                 raise
             outs["drift"] = error.output
+        except GoneError as error:
+            if not props.get("instance"):
+                raise
+            # The same `pulumi up --refresh` must be able to start the VM, or to make it anew.
+            outs["drift"] = f"unreachable: {error.message}"
         inputs = {key: outs[key] for key in (*_INPUTS, "drift", "__provider") if key in outs}
         return dynamic.ReadResult(id_, outs, inputs=inputs)
 
     def delete(self, _id: str, _props: Properties) -> None:
-        _run(_pinned(_props, _props["host_key"]), _props, "remove", _LATER_CONTACT_S)
         if helper := _props.get("helper"):
-            _run(helper, _props, "remove", _LATER_CONTACT_S)
+            _run(helper, _props, "remove", _REMOVAL_S * 6)
+        try:
+            _run(_pinned(_props, _props["host_key"]), _props, "remove", _REMOVAL_S)
+        except GoneError as error:
+            _warn(f"{_props['values']['NODE']} is left as it is: {error.message}")
 
     def _apply(self, props: Properties, host_key: str | None) -> Properties:
         step = _pinned(props, host_key)
-        patience_s = _LATER_CONTACT_S if step["connection"]["host_key"] else _FIRST_CONTACT_S
         values = props["values"]
         if helper := props.get("helper"):
-            values = {**values, "HELPER_OUTPUT": _run(helper, props, "apply", patience_s)[0]}
-        output, host_key = _run(step, {**props, "values": values}, "apply", patience_s)
-        return {**props, "output": output, "host_key": host_key}
+            values = {**values, "HELPER_OUTPUT": _run(helper, props, "apply", _BOOT_S)[0]}
+        output, host_key = _run(step, {**props, "values": values}, "apply", _BOOT_S)
+        return {**props, "output": output, "host_key": host_key, "applied": time.time()}
 
 
 def _pinned(props: Properties, host_key: str | None) -> Properties:
     return {**props, "connection": {"host_key": host_key, **props["connection"]}}
+
+
+def _warn(text: str) -> None:
+    """A provider has no log of its own, but Pulumi shows its standard error."""
+    print(f"warning: {text}", file=sys.stderr, flush=True)
 
 
 class NodeStep(dynamic.Resource, module="zerolab", name="NodeStep"):
@@ -91,6 +131,9 @@ class NodeStep(dynamic.Resource, module="zerolab", name="NodeStep"):
 
     `helper` is another machine and its script. That runs first, and its output reaches the step
     as HELPER_OUTPUT without passing through Pulumi's state.
+
+    `fixed` and `notices` have a text, with {old} and {new}, for some of the `values`. When such a
+    value changes, the preview fails or warns with it. After `repeat_s`, the step is due again.
     """
 
     output: pulumi.Output[str]
@@ -105,6 +148,10 @@ class NodeStep(dynamic.Resource, module="zerolab", name="NodeStep"):
         values: Mapping[str, pulumi.Input[str]],
         opts: pulumi.ResourceOptions,
         helper: tuple[Machine, str] | None = None,
+        *,
+        fixed: Mapping[str, str] | None = None,
+        notices: Mapping[str, str] | None = None,
+        repeat_s: float | None = None,
     ) -> None:
         def on(machine: Machine, script: str) -> Properties:
             text = (SCRIPTS / script).read_text("utf-8")
@@ -113,11 +160,17 @@ class NodeStep(dynamic.Resource, module="zerolab", name="NodeStep"):
         props = {
             **on(machine, script),
             "address": machine.address,
+            "instance": machine.instance,
             "private_key": machine.private_key and pulumi.Output.secret(machine.private_key),
-            "values": {"NODE": machine.name, **values},
+            "values": {"NODE": machine.name, "BOOT": machine.boot, **values},
             "helper": helper and on(*helper),
+            "fixed": fixed,
+            "notices": notices,
+            "repeat_s": repeat_s,
             "output": None,
             "host_key": None,
         }
-        secret = pulumi.ResourceOptions(additional_secret_outputs=["output", "private_key"])
-        super().__init__(NodeStepProvider(), name, props, opts.merge(secret))
+        ours = pulumi.ResourceOptions(
+            additional_secret_outputs=["output", "private_key"], depends_on=machine.after
+        )
+        super().__init__(NodeStepProvider(), name, props, opts.merge(ours))

@@ -53,6 +53,10 @@ class TrainingRuntime(pulumi.ComponentResource):
         self.register_outputs({})
 
 
+def _env(variables: dict[str, str]) -> list[dict[str, str]] | None:
+    return [{"name": name, "value": value} for name, value in variables.items() if value] or None
+
+
 def _idle_pod(plan: Plan, resources: object, shared: object) -> dict[str, object]:
     """A pod that waits, with /shared mounted, for commands to be run in it."""
     return {
@@ -65,6 +69,8 @@ def _idle_pod(plan: Plan, resources: object, shared: object) -> dict[str, object
                 "name": "idle",
                 "image": plan.runtime.image,
                 "command": ["sleep", "infinity"],
+                # `train` asks here whether pods reach the hub.
+                "env": _env({"HTTPS_PROXY": plan.network.proxy, "NO_PROXY": plan.network.no_proxy}),
                 "resources": resources,
                 "securityContext": UNPRIVILEGED,
                 "volumeMounts": [{"name": "shared", "mountPath": SHARED}],
@@ -88,7 +94,9 @@ def _node_pod(plan: Plan, nfs_server: str) -> dict[str, object]:
             f"/opt/installer/{runtime.ENVIRONMENT_LOCK.name}",
             f"{runtime.ENVIRONMENTS_IN_POD}/{plan.runtime.environment}",
         ],
-        "env": [{"name": "UV_NO_CACHE", "value": "1"}],
+        "env": _env(
+            {"UV_NO_CACHE": "1", **plan.runtime.variables, "PRIVATE_CA": plan.network.private_ca}
+        ),
         "resources": resources,
         "securityContext": {"runAsUser": 0},
         "terminationMessagePolicy": "FallbackToLogsOnError",

@@ -16,6 +16,8 @@ SCRIPTS = Path(__file__).parent / "scripts"
 
 _ALIAS = "zerolab-node"
 _SSH_FAILED = 255
+_REBOOTING = 75
+"""What `reboot_and_run_again` in functions.sh exits with."""
 _UNPACK = 'cd "$(mktemp -d /run/zerolab.XXXXXX)" && tar -xm && exec bash run-step.sh "$0"'
 _REMOTE = 'if [ "$(id -u)" = 0 ]; then exec "$@"; else exec sudo -n "$@"; fi'
 _TIMEOUT_S = {"apply": 3600, "remove": 600, "check": 40}
@@ -28,12 +30,17 @@ class ScriptError(ZerolabError):
         self.output = output
 
 
+class GoneError(UnreachableError):
+    """The machine does not answer, or another one answers in its place."""
+
+
 @dataclass(frozen=True)
 class Target:
     host: str
     port: int | None = None
     user: str | None = None
     key_file: str | None = None
+    jump_host: str | None = None
     private_key: str | None = None
     host_key: str | None = None
     """None only at first contact, when whatever key the host shows is accepted."""
@@ -51,6 +58,7 @@ def run_script(
     bundle = _tar({**common, "step.sh": script, "values": assignments})
     remote = shlex.join(["sh", "-c", _REMOTE, "sh", "sh", "-c", _UNPACK, action])
     deadline = time.monotonic() + patience_s
+    rebooted = False
     with tempfile.TemporaryDirectory() as name:
         command = [*_ssh_command(target, Path(name)), remote]
         while True:
@@ -66,18 +74,11 @@ def run_script(
                 message = f"{target.host} did not finish a step in {_TIMEOUT_S[action]} s"
                 raise UnreachableError(message, "run the same command again") from None
             errors = result.stderr.decode(errors="replace").strip()
-            if result.returncode != _SSH_FAILED:
+            if result.returncode not in (_SSH_FAILED, _REBOOTING):
                 break
-            if "Host key verification failed" in errors:
-                raise ZerolabError(
-                    f"{target.host} shows another host key than it did at first contact",
-                    "if the machine was rebuilt, see 'Changing machines' in docs/architecture.md",
-                )
-            if "Permission denied" in errors or time.monotonic() > deadline:
-                raise UnreachableError(
-                    f"could not reach {target.host} over SSH: {errors}",
-                    "check that it is running, and check ssh.user and the key",
-                )
+            if result.returncode == _REBOOTING and not rebooted:
+                rebooted, deadline = True, time.monotonic() + patience_s
+            _give_up_if_hopeless(target, errors, late=time.monotonic() > deadline)
             time.sleep(2)
         host_key = Path(name, "known_hosts").read_text().split()[1:3]
     # Standard output may be a secret, so no message has it.
@@ -85,6 +86,27 @@ def run_script(
         tail = "\n".join(errors.splitlines()[-30:])
         raise ScriptError(f"on {values.get('NODE', target.host)}: {tail}", result.returncode, tail)
     return result.stdout.decode(), " ".join(host_key)
+
+
+def _give_up_if_hopeless(target: Target, errors: str, late: bool) -> None:
+    if f"ost key for {_ALIAS} has changed" in errors or f"known for {_ALIAS} and" in errors:
+        raise GoneError(
+            f"{target.host} shows another host key than it did at first contact",
+            "if the machine was rebuilt, see 'Changing machines' in docs/day-two.md",
+        )
+    message = f"could not reach {target.host} over SSH: {errors}"
+    if "Host key verification failed" in errors:
+        raise UnreachableError(message, f"log in to {target.jump_host} once, to accept its key")
+    if "Permission denied" in errors:
+        raise UnreachableError(message, "check the user and the key")
+    if late:
+        raise GoneError(message, "check that it is running, and the route to it")
+
+
+def write_key(private_key: str, folder: Path) -> str:
+    (key := folder / "key").touch(mode=0o600)
+    key.write_text("\n".join(private_key.strip().splitlines()) + "\n")
+    return str(key)
 
 
 def _ssh_command(target: Target, private: Path) -> list[str]:
@@ -104,11 +126,11 @@ def _ssh_command(target: Target, private: Path) -> list[str]:
         "StrictHostKeyChecking": "yes" if target.host_key else "accept-new",
     }
     command = ["ssh", "-T", *(f"-o{key}={value}" for key, value in options.items())]
-    key_file = target.key_file
-    if target.private_key:
-        (key := private / "key").touch(mode=0o600)
-        key.write_text("\n".join(target.private_key.strip().splitlines()) + "\n")
-        key_file = str(key)
+    key_file = write_key(target.private_key, private) if target.private_key else target.key_file
+    if target.jump_host:
+        # Not ProxyJump, whose own ssh would ignore BatchMode and ask questions on the terminal.
+        jump = "ssh -oBatchMode=yes -oConnectTimeout=10 -W %h:%p -- "
+        command.append(f"-oProxyCommand={jump}{shlex.quote(f'ssh://{target.jump_host}')}")
     if key_file:
         command += ["-oIdentitiesOnly=yes", "-i", key_file]
     if target.port:

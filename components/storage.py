@@ -8,6 +8,11 @@ from zerolab.components.node_step import Machine, NodeStep
 from zerolab.plan.planner import Plan
 from zerolab.plan.runtime import POD_GROUP, POD_USER
 
+_CANNOT_MOVE = (
+    "/shared cannot move from {old} to {new}, since its files would stay behind. "
+    "Restore it, or copy them out with `zerolab get` and destroy the lab first"
+)
+
 
 class SharedStorage(pulumi.ComponentResource):
     def __init__(
@@ -29,7 +34,10 @@ class SharedStorage(pulumi.ComponentResource):
                 "CLIENTS": " ".join(clients),
                 "OWNER": str(POD_USER),
                 "GROUP": str(POD_GROUP),
+                "OWN_DISK": "true" if plan.vms else "",
+                "ADDRESS": machines[plan.storage.node].address,
             },
             pulumi.ResourceOptions(parent=self, protect=plan.storage.protect),
+            fixed={"ADDRESS": _CANNOT_MOVE},
         )
         self.register_outputs({})

@@ -1,6 +1,8 @@
 import os
 import signal
 
+import pytest
+from fake_proxmox import TOKEN, Cluster, serving
 from hypothesis import settings
 
 # No test may reach the hub. This is read at import, and passed on to commands.
@@ -13,3 +15,12 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=300
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture
+def pve(tmp_path_factory, monkeypatch):
+    """A fake Proxmox with the hosts of the four-GPU example, trusted and with its token at hand."""
+    with serving(Cluster(), tmp_path_factory.mktemp("pve")) as cluster:
+        monkeypatch.setenv("PROXMOX_VE_API_TOKEN", TOKEN)
+        monkeypatch.setenv("SSL_CERT_FILE", str(cluster.ca_file))
+        yield cluster

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import shutil
 import textwrap
 from pathlib import Path
@@ -23,6 +24,24 @@ def example(**run):
     """The four-GPU lab as data, with its run changed."""
     lab = yaml.safe_load(EXAMPLE.read_text())["config"]["zerolab:lab"]
     lab["runs"]["optimization-run"].update(run)
+    return lab
+
+
+def example_on(pve, **changes):
+    """The four-GPU lab on a fake Proxmox. A change's key is a path, with __ for dots."""
+    lab = example()
+    lab["proxmox"] |= {"endpoint": pve.endpoint, "ca_file": str(pve.ca_file)}
+    return edited(lab, {key.replace("__", "."): value for key, value in changes.items()})
+
+
+def edited(lab, changes):
+    """`changes` has values by their path. A node's name may have _ for its hyphen."""
+    for path, value in changes.items():
+        *parents, last = (re.sub(r"_(?=\d+$)", "-", part) for part in path.split("."))
+        place = lab
+        for parent in parents:
+            place = place.setdefault(parent, {})
+        place[last] = value
     return lab
 
 

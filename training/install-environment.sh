@@ -4,8 +4,15 @@
 #   install-environment.sh LOCK FOLDER
 #
 # A FOLDER that is complete already is left alone. The lock must list uv unless uv is on PATH.
+# With a certificate in PRIVATE_CA, SSL_CERT_FILE is first written to hold it and the public ones.
 set -euo pipefail
 lock=$1 folder=$2
+
+if [[ -n ${PRIVATE_CA:-} ]]; then
+  { cat /etc/ssl/certs/ca-certificates.crt && echo "$PRIVATE_CA"; } >"$SSL_CERT_FILE.new"
+  chmod 644 "$SSL_CERT_FILE.new"
+  mv "$SSL_CERT_FILE.new" "$SSL_CERT_FILE"
+fi
 
 if [[ -e $folder/.complete ]]; then
   echo "$folder is installed already"

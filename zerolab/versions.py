@@ -2,6 +2,7 @@
 
 PULUMI = "3.277.0"
 PULUMI_KUBERNETES = "4.24.1"
+PULUMI_PROXMOX = "8.6.0"
 KUBERNETES = "1.34.3"
 FLANNEL = "0.28.11"
 KUBERAY = "1.8.0"
@@ -11,6 +12,19 @@ RAY_IMAGE = f"docker.io/rayproject/ray:{RAY}-py311-cu130"
 KUBERAY_IMAGE = f"quay.io/kuberay/operator:v{KUBERAY}"
 FLANNEL_IMAGE = f"ghcr.io/flannel-io/flannel:v{FLANNEL}"
 FLANNEL_CNI_IMAGE = "ghcr.io/flannel-io/flannel-cni-plugin:v1.10.0-flannel1"
+
+# The driver's branch is the first that runs CUDA 13, which the image and torch are built for.
+NVIDIA_DRIVER = "580"
+NVIDIA_TOOLKIT = "1.20.2"
+DEVICE_PLUGIN = "0.20.2"
+DEVICE_PLUGIN_IMAGE = f"nvcr.io/nvidia/k8s-device-plugin:v{DEVICE_PLUGIN}"
+DCGM_IMAGE = "nvcr.io/nvidia/k8s/dcgm-exporter:4.5.3-4.8.2-distroless"
+
+UBUNTU_IMAGE_URL = (
+    "https://cloud-images.ubuntu.com/releases/noble/release-20261017/"
+    "ubuntu-24.04-server-cloudimg-amd64.img"
+)
+UBUNTU_IMAGE_SHA256 = "04e8f2461a16a44e78a370284471f29616cdd9baf1893df25807b71f985b6c94"
 
 KUBERAY_CRD_URL = f"https://raw.githubusercontent.com/ray-project/kuberay/v{KUBERAY}/ray-operator/config/crd/bases"
 KUBERAY_CRD_SHA256 = {

@@ -4,7 +4,10 @@
 # Prints a kubeconfig with the cluster's CA and a new, short-lived token.
 apply() {
   wait_for_api
-  local server token
+  local server token known
+  known=$(as_admin get node "$NODE" --ignore-not-found -o 'jsonpath={.status.nodeInfo.machineID}')
+  # A machine that was made anew takes the place of its old self.
+  [[ -z $known || $known == "$MACHINE_ID" ]] || as_admin delete node "$NODE" >&2
   server=$(as_admin config view -o 'jsonpath={.clusters[0].cluster.server}')
   token=$(kubeadm token create --ttl 30m --description "for $NODE")
   cat <<END
@@ -22,5 +25,11 @@ END
 }
 
 remove() {
+  local ready
+  ready=$(as_admin get node "$NODE" --ignore-not-found -o 'jsonpath={.status.conditions[?(@.type=="Ready")].status}')
+  # A dead machine's pods never report their end. They go with the Node.
+  if [[ $ready == True ]]; then
+    as_admin drain "$NODE" --ignore-daemonsets --delete-emptydir-data --force --timeout 90s >&2 || true
+  fi
   as_admin delete node "$NODE" --ignore-not-found >&2
 }

@@ -1,10 +1,25 @@
 # shellcheck shell=bash
 # First contact: the machine is what the lab file says, and belongs to no other lab.
+# Prints its machine id.
 claim=/var/lib/zerolab/lab
+
+wait_for_cloud_init() {
+  local status=0
+  timeout 900 cloud-init status --wait >/dev/null || status=$?
+  # 2 means done, with warnings.
+  ((status == 0 || status == 2)) ||
+    fail "cloud-init did not succeed:" "$(cloud-init status --long 2>&1)" "$(tail -n 15 /var/log/cloud-init-output.log)" \
+      "mend that, and run \`sudo cloud-init clean --reboot\` there"
+}
 
 apply() {
   if [[ -e $claim && $(<"$claim") != "$LAB" ]]; then
     fail "the machine belongs to the lab $(<"$claim")" "destroy that lab first, or use another machine"
+  fi
+  if command -v cloud-init >/dev/null; then
+    [[ -e $claim ]] || wait_for_cloud_init
+    # New DNS servers or a new key make a new instance for cloud-init, with new host keys.
+    write /etc/cloud/cloud.cfg.d/99-zerolab.cfg <<<"ssh_deletekeys: false"
   fi
   [[ $(ip -4 address) == *" $ADDRESS/"* ]] ||
     fail "none of its interfaces has the address $ADDRESS" "set nodes.$NODE.address to one that the machine itself has"
@@ -16,6 +31,7 @@ apply() {
   ((found_mib >= MEMORY_MIB * 93 / 100)) ||
     fail "it has ${found_mib}Mi of memory, and the plan counts on ${MEMORY_MIB}Mi" "set nodes.$NODE.memory: ${found_mib}Mi"
   write "$claim" <<<"$LAB"
+  cat /etc/machine-id
 }
 
 check() {
@@ -23,5 +39,5 @@ check() {
 }
 
 remove() {
-  rm -f "$claim"
+  rm -f "$claim" /etc/cloud/cloud.cfg.d/99-zerolab.cfg
 }

@@ -5,9 +5,9 @@ table=/etc/exports.d/zerolab.exports
 exports() {
   local client addresses
   read -ra addresses <<<"$CLIENTS"
-  # Whoever writes, a file belongs to the pods' user.
+  # Whoever writes, a file belongs to the pods' user. A folder without its disk is not exported.
   for client in "${addresses[@]}"; do
-    echo "$FOLDER $client(rw,sync,no_subtree_check,all_squash,anonuid=$OWNER,anongid=$GROUP)"
+    echo "$FOLDER $client(rw,sync,no_subtree_check,all_squash,anonuid=$OWNER,anongid=$GROUP${OWN_DISK:+,mountpoint})"
   done
 }
 

@@ -3,6 +3,9 @@
 
 apply() {
   printf '%s\n' "$HELPER_OUTPUT" >discovery.conf
+  # After the control plane was made anew, this machine is in a cluster that is gone.
+  local ca=/etc/kubernetes/pki/ca.crt
+  [[ ! -e $ca || $HELPER_OUTPUT == *"$(base64 -w0 "$ca")"* ]] || leave_cluster
   kubeadm_once join
   systemctl start kubelet
 }

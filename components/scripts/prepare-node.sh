@@ -4,13 +4,16 @@ containerd_file=/etc/containerd/config.toml
 sysctl_file=/etc/sysctl.d/90-zerolab.conf
 
 install_kubernetes() {
-  local source=https://pkgs.k8s.io/core:/stable:/v${VERSION%.*}/deb key=/etc/apt/keyrings/kubernetes.asc
-  install_packages ca-certificates curl
-  mkdir -p "${key%/*}"
-  curl --fail --silent --show-error --location --output "$key" "$source/Release.key"
-  write /etc/apt/sources.list.d/kubernetes.list <<<"deb [signed-by=$key] $source/ /"
+  local source=https://pkgs.k8s.io/core:/stable:/v${VERSION%.*}/deb
+  add_repository kubeadm "$VERSION" "$source/Release.key" "$source"
   install_packages {kubeadm,kubelet,kubectl}"=$VERSION-*"
-  apt-mark hold kubeadm kubelet kubectl >&2
+}
+
+hold_packages() {
+  local package
+  for package in kubeadm kubelet kubectl kubernetes-cni containerd containerd.io runc; do
+    [[ -z $(installed_version "$package") ]] || apt-mark hold "$package" >&2
+  done
 }
 
 containerd_config() {
@@ -32,12 +35,26 @@ imports = ["/etc/containerd/conf.d/*.toml"]
   runtime_type = "io.containerd.runc.v2"
   options = { SystemdCgroup = true }
 END
+  # Here, since before containerd 2.1 the toolkit's own file would replace all of the above.
+  # It is not the default, so that only pods that name its RuntimeClass come near a GPU.
+  [[ -z $GPU_RUNTIME ]] || cat <<END
+
+[plugins."io.containerd.grpc.v1.cri".containerd.runtimes.$GPU_RUNTIME]
+  runtime_type = "io.containerd.runc.v2"
+  options = { SystemdCgroup = true, BinaryName = "/usr/bin/nvidia-container-runtime" }
+END
 }
 
+# Proxmox has cloud-init write /etc/hosts from a template at every boot.
+hosts_files() {
+  echo /etc/hosts
+  compgen -G '/etc/cloud/templates/hosts.*.tmpl' || true
+}
+
+# forget_api_name FILE. In place, since /etc/hosts may be a mount.
 forget_api_name() {
-  # In place, since /etc/hosts may be a mount.
-  awk -v name="$API_NAME" '$2 != name' /etc/hosts >hosts
-  cat hosts >/etc/hosts
+  awk -v name="$API_NAME" '$2 != name' "$1" >hosts
+  cat hosts >"$1"
 }
 
 apply() {
@@ -49,16 +66,18 @@ apply() {
   command -v kubeadm >/dev/null || install_kubernetes
   [[ $(kubeadm version -o short) == "v$VERSION" ]] ||
     fail "it has kubeadm $(kubeadm version -o short), and zerolab needs v$VERSION" "remove the packages kubeadm, kubelet and kubectl"
+  hold_packages
 
   write /etc/modules-load.d/zerolab.conf <<<br_netfilter
   [[ -d /proc/sys/net/bridge ]] || modprobe br_netfilter
   printf '%s = 1\n' net.ipv4.ip_forward net.bridge.bridge-nf-call-iptables | write "$sysctl_file"
   sysctl --quiet --load "$sysctl_file"
 
-  if ! grep -qxF "$API_ADDRESS $API_NAME" /etc/hosts; then
-    forget_api_name
-    echo "$API_ADDRESS $API_NAME" >>/etc/hosts
-  fi
+  for file in $(hosts_files); do
+    grep -qxF "$API_ADDRESS $API_NAME" "$file" && continue
+    forget_api_name "$file"
+    echo "$API_ADDRESS $API_NAME" >>"$file"
+  done
 
   if [[ -e $containerd_file ]] && ! grep -q 'Written by zerolab' "$containerd_file"; then
     cp --backup=numbered "$containerd_file" "$containerd_file.before-zerolab"
@@ -80,6 +99,6 @@ check() {
 }
 
 remove() {
-  forget_api_name
+  for file in $(hosts_files); do forget_api_name "$file"; done
   rm -f "$sysctl_file" /etc/modules-load.d/zerolab.conf
 }

@@ -1,7 +1,35 @@
 # shellcheck shell=bash
-# Prints the administrator's kubeconfig, with the address at which Pulumi reaches the API server.
+# Renews the control plane's certificates if they are due, and prints the administrator's
+# kubeconfig, with the address at which Pulumi reaches the API server.
+pending=/var/lib/zerolab/certificates-pending
+
+# They last a year, and kubeadm renews them all together.
+lasts_for_days() {
+  local file
+  for file in /etc/kubernetes/pki/{apiserver*,front-proxy-client,etcd/{server,peer}}.crt; do
+    openssl x509 -noout -checkend $(($1 * 86400)) -in "$file" >/dev/null || return 1
+  done
+}
+
+restart_control_plane() {
+  local name container
+  for name in etcd kube-apiserver kube-controller-manager kube-scheduler; do
+    for container in $(ctr -n k8s.io containers list --quiet "labels.\"io.kubernetes.container.name\"==$name"); do
+      # kubelet starts it again. One that ended earlier has no task.
+      ctr -n k8s.io tasks kill --signal KILL "$container" 2>/dev/null || true
+    done
+  done
+}
 
 apply() {
+  lasts_for_days "$RENEW_DAYS" || write "$pending" </dev/null
+  if [[ -e $pending ]]; then
+    printf '%s\n' "$CONFIG" >kubeadm.yaml
+    kubeadm certs renew all --config kubeadm.yaml >&2
+    restart_control_plane
+    rm "$pending"
+  fi
+  wait_for_api
   cp /etc/kubernetes/admin.conf kubeconfig
   kubectl --kubeconfig kubeconfig config set-cluster kubernetes --server "$SERVER" >&2
   cat kubeconfig
@@ -9,6 +37,7 @@ apply() {
 
 check() {
   [[ -e /etc/kubernetes/admin.conf ]] || differs "/etc/kubernetes/admin.conf is gone"
+  lasts_for_days 30 || differs "the control plane's certificates end within 30 days"
 }
 
 remove() {

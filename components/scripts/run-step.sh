@@ -15,6 +15,7 @@ if [[ $1 == --run ]]; then
 fi
 
 trap 'rm -rf "$PWD"' EXIT
+[[ ! -e /run/zerolab-rebooting ]] || exit 75
 if [[ $1 == check ]]; then
   bash run-step.sh --run check
   exit

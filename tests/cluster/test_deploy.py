@@ -3,14 +3,13 @@ import json
 import pytest
 from lab_project import UP
 
-CHECKS = ("nodes", "dns", "operator", "storage", "configmaps", "quota")
+CHECKS = ("nodes", "dns", "operator", "storage", "all-reduce", "configmaps", "quota")
 
 
 def test_verify_passes_and_proves_the_quota(lab):
     report = lab.report("verify", "local")
-    assert {check["name"]: check["status"] for check in report["checks"]} == dict.fromkeys(
-        CHECKS, "ok"
-    )
+    statuses = {check["name"]: check["status"] for check in report["checks"]}
+    assert statuses == {**dict.fromkeys(CHECKS, "ok"), "gpus": "skipped"}
     assert "exceeded quota" in report["checks"][-1]["message"]
 
 

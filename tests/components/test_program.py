@@ -1,57 +1,14 @@
 """The Pulumi program with the real SDK and Pulumi's mocks."""
 
-import json
-import runpy
-
 import pulumi
 import pytest
-from labs import ROOT, example, write_stack
-
-
-class Recorder(pulumi.runtime.Mocks):
-    def __init__(self):
-        self.declared = {}
-
-    def new_resource(self, args):
-        self.declared[args.typ.rpartition(":")[2], args.name] = args.inputs
-        return args.name, {**args.inputs, "output": "kubeconfig", "host_key": "ssh-ed25519 AAAA"}
-
-    def call(self, args):
-        raise AssertionError(args.token)
-
-
-@pytest.fixture
-def recorder():
-    return Recorder()
-
-
-@pytest.fixture
-def declare(tmp_path, monkeypatch, recorder):
-    def run(lab, given=None):
-        write_stack(tmp_path, lab)
-        (tmp_path / "k").touch()
-        monkeypatch.chdir(tmp_path)
-
-        @pulumi.runtime.test
-        def program():
-            runpy.run_path(str(ROOT / "__main__.py"))
-
-        pulumi.runtime.set_mocks(recorder, "zerolab", "lab")
-        pulumi.runtime.set_all_config({"zerolab:lab": json.dumps(given or lab)})
-        program()
-        return recorder.declared
-
-    return run
+from labs import example
 
 
 def ssh_lab(**run):
     lab = example(**run)
     del lab["proxmox"]
     return {**lab, "ssh": {"user": "ops"}}
-
-
-def steps(declared):
-    return {name: inputs for (kind, name), inputs in declared.items() if kind == "NodeStep"}
 
 
 def test_ssh_hosts_get_a_cluster_and_the_planned_quota(declare):
@@ -71,15 +28,17 @@ def test_ssh_hosts_get_a_cluster_and_the_planned_quota(declare):
         "pod-security.kubernetes.io/enforce": "baseline"
     }
     # These names are in users' states: changing one would reset a node.
-    assert sorted(steps(declared)) == [
+    assert sorted(declared.of("NodeStep")) == [
         *("cluster-init", "cluster-join-gpu-1", "cluster-join-gpu-2", "cluster-kubeconfig"),
+        *("cluster-nvidia-gpu-1", "cluster-nvidia-gpu-2"),
         *("cluster-prepare-cp-1", "cluster-prepare-gpu-1", "cluster-prepare-gpu-2"),
-        *("machines-cp-1", "machines-gpu-1", "machines-gpu-2", "storage-export"),
+        *("machines-cp-1", "machines-gpu-1", "machines-gpu-2"),
+        *("nodes-gpu-1", "nodes-gpu-2", "storage-export"),
     ]
 
 
 def test_every_step_after_first_contact_has_the_pinned_host_key(declare):
-    for name, inputs in steps(declare(ssh_lab())).items():
+    for name, inputs in declare(ssh_lab()).of("NodeStep").items():
         assert ("host_key" in inputs["connection"]) != name.startswith("machines-")
 
 
@@ -87,8 +46,8 @@ def test_a_storage_node_serves_shared_and_stays_out_of_kubernetes(declare):
     lab = ssh_lab()
     lab["nodes"]["nas"] = {"role": "storage", "address": "192.0.2.20"}
     declared = declare(lab)
-    assert [name for name in steps(declared) if "nas" in name] == ["machines-nas"]
-    assert steps(declared)["storage-export"]["values"]["CLIENTS"] == "192.0.2.11 192.0.2.12"
+    assert [name for name in declared.of("NodeStep") if "nas" in name] == ["machines-nas"]
+    assert declared.of("NodeStep")["storage-export"]["values"]["CLIENTS"] == "192.0.2.11 192.0.2.12"
     assert declared["PersistentVolume", "zerolab-shared"]["spec"]["nfs"]["server"] == "192.0.2.20"
 
 
@@ -96,7 +55,7 @@ def test_a_kubeconfig_lab_touches_no_machine(declare):
     declared = declare(
         {"kubeconfig": "k", "quota": {"cpu": 8, "memory": "32Gi"}, "storage": {"nfs": "nas:/lab"}}
     )
-    assert not steps(declared)
+    assert not declared.of("NodeStep")
     assert ("DaemonSet", "flannel") not in declared
     assert declared["PersistentVolume", "zerolab-shared"]["spec"]["nfs"] == {
         "server": "nas",
@@ -108,7 +67,6 @@ def test_a_kubeconfig_lab_touches_no_machine(declare):
     ("lab", "given", "words"),
     [
         (ssh_lab(global_batch=50), None, "48, 52 or workers: 2"),
-        (example(), None, "does not create them"),
         ({"kubeconfig": "k"}, None, "storage.nfs"),
         ({**ssh_lab(), "ssh": {"key_file": "absent"}}, None, "absent does not exist"),
         ({"sandbox": {}}, None, "zerolab sandbox up lab"),
@@ -118,4 +76,4 @@ def test_a_kubeconfig_lab_touches_no_machine(declare):
 def test_a_bad_lab_fails_before_any_resource(declare, recorder, lab, given, words):
     with pytest.raises(pulumi.RunError, match=words):
         declare(lab, given)
-    assert [kind for kind, _ in recorder.declared if kind != "Stack"] == []
+    assert [kind for kind, _ in recorder if kind != "Stack"] == []

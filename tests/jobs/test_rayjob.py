@@ -32,3 +32,21 @@ def test_the_job_asks_for_exactly_what_the_plan_counted(tmp_path, run):
 
 def test_the_longest_run_name_fits_kuberays_limit():
     assert len(job_name("a" * 40, new_id())) == 47
+
+
+@pytest.mark.parametrize(("nvidia", "disabled"), [({}, "1"), ({"p2p": True}, "0")])
+def test_only_workers_come_near_a_gpu_and_have_safe_nccl_settings(tmp_path, nvidia, disabled):
+    plan = plan_of(tmp_path, {**example(), "nvidia": nvidia})
+    [planned] = plan.runs.values()
+    submission = Submission(id=new_id(), folder="/f", data_path="/d", model_path="/m")
+    spec = ray_job(planned.contract.with_run(submission=submission), plan.runtime)["spec"]
+    head = spec["rayClusterSpec"]["headGroupSpec"]["template"]["spec"]
+    worker = spec["rayClusterSpec"]["workerGroupSpecs"][0]["template"]["spec"]
+    assert (head.get("runtimeClassName"), worker["runtimeClassName"]) == (None, "nvidia")
+    [container] = worker["containers"]
+    assert {"name": "NCCL_P2P_DISABLE", "value": disabled} in container["env"]
+    [shm] = (
+        mount["name"] for mount in container["volumeMounts"] if mount["mountPath"] == "/dev/shm"
+    )
+    memory = {"medium": "Memory", "sizeLimit": container["resources"]["limits"]["memory"]}
+    assert {"name": shm, "emptyDir": memory} in worker["volumes"]

@@ -5,7 +5,7 @@ from dataclasses import astuple
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from labs import TINYLLAMA, example, plan_of, problems_of
+from labs import TINYLLAMA, edited, example, plan_of, problems_of
 
 from zerolab.lab.models import Model
 from zerolab.lab.schema import Lab
@@ -146,12 +146,7 @@ def test_a_cluster_that_exists_is_planned_without_nodes_but_not_deployed(tmp_pat
     ],
 )
 def test_what_cannot_run_is_refused(tmp_path, key, value, path, words):
-    lab = place = example()
-    *parents, last = key.split(".")
-    for parent in parents:
-        place = place[parent]
-    place[last] = value
-    [problem] = problems_of(tmp_path, lab)
+    [problem] = problems_of(tmp_path, edited(example(), {key: value}))
     assert problem.path == path
     assert words in str(problem)
 

@@ -9,6 +9,7 @@ import typer
 
 from zerolab.cli import (
     dashboard,
+    doctor,
     files,
     init,
     logs,
@@ -40,8 +41,8 @@ def _group(text: str, *commands: Callable[..., None]) -> typer.Typer:
 
 app = _group(
     "Plan a lab, check it and train on it. `pulumi up` deploys it.",
-    *(init.init, plan.plan, verify.verify, train.train, status.status, logs.logs, stop.stop),
-    *(dashboard.dashboard, files.put, files.get, files.ls),
+    *(init.init, plan.plan, doctor.doctor, verify.verify, train.train, status.status, logs.logs),
+    *(stop.stop, dashboard.dashboard, files.put, files.get, files.ls),
 )
 app.add_typer(
     _group(

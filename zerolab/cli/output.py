@@ -6,12 +6,13 @@ import json
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
-from typing import Annotated, ParamSpec
+from typing import Annotated, NoReturn, ParamSpec
 
 import typer
 from rich.console import Console
 from rich.table import Table
 
+from zerolab.checks import Check, exit_code
 from zerolab.errors import UsageError, ZerolabError
 from zerolab.lab.problems import InvalidLabError, Problem
 
@@ -74,6 +75,7 @@ _EMPTY: dict[str, dict[str, object]] = {
         "quota": {"hard": None, "planned": None},
         "runs": {},
     },
+    "doctor": {"checks": []},
     "verify": {"checks": []},
     "train": {
         "status": "failed",
@@ -83,6 +85,18 @@ _EMPTY: dict[str, dict[str, object]] = {
         "model_path": None,
     },
 }
+
+
+def report_checks(checks: list[Check], as_json: bool) -> NoReturn:
+    code = exit_code(checks)
+    if as_json:
+        print_json({"ok": not code, "checks": [asdict(check) for check in checks]})
+    for check in () if as_json else checks:
+        style = {"ok": None, "skipped": None, "warning": "yellow"}.get(check.status, "red")
+        out.print(f"{check.status:8}{check.name:12}{check.message}", style=style)
+        for line in check.fix.splitlines():
+            out.print(f"{'':20}{line}")
+    raise typer.Exit(code)
 
 
 def table(*headings: str) -> Table:

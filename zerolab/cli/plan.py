@@ -13,6 +13,7 @@ from zerolab.plan.pods import worker_pod
 from zerolab.plan.published import QUOTA
 from zerolab.plan.resources import FILES, HEAD, SUBMITTER
 from zerolab.plan.runs import RunPlan
+from zerolab.plan.vms import VmPlan
 
 
 def plan(stack: StackArgument, as_json: JsonOption = False) -> None:
@@ -23,6 +24,8 @@ def plan(stack: StackArgument, as_json: JsonOption = False) -> None:
         return
     if planned.nodes:
         _print_nodes(planned)
+    if planned.vms:
+        _print_vms(planned)
     _print_quota(planned)
     for name, run in planned.runs.items():
         _print_run(name, run)
@@ -34,13 +37,22 @@ def plan(stack: StackArgument, as_json: JsonOption = False) -> None:
 
 
 def _print_nodes(plan: Plan) -> None:
-    nodes = table("Node", "Role", "Cores", "Memory", "Disk", "GPUs", "Why")
+    nodes = table("Node", "Role", "Cores", "Memory", "GPUs", "Why")
     for name, node in plan.nodes.items():
         gpus = f"{node.room.gpus} x {node.card.name}" if node.card else "-"
-        disk = format_size(node.disk_bytes) if plan.source == "proxmox" else "-"
-        sizes = (format_size(node.memory_bytes), disk)
-        nodes.add_row(name, node.role, str(node.cores), *sizes, gpus, node.reason)
+        memory = format_size(node.memory_bytes)
+        nodes.add_row(name, node.role, str(node.cores), memory, gpus, node.reason)
     print_table(nodes)
+    out.print()
+
+
+def _print_vms(plan: Plan) -> None:
+    rows = table("VM", "Host", "Address", "Id", "Disks")
+    for name, vm in plan.vms.items():
+        origin = "as set" if plan.lab.nodes[name].vm_id else "from its address"
+        disks = (f"{d.purpose} {d.size_gib}Gi on {d.datastore}" for d in vm.disks)
+        rows.add_row(name, vm.host, vm.address, f"{vm.vm_id} ({origin})", ", ".join(disks))
+    print_table(rows)
     out.print()
 
 
@@ -96,7 +108,7 @@ def _as_json(plan: Plan) -> dict[str, Any]:
         "problems": [],
         "deploy_problems": [asdict(problem) for problem in plan.findings.blockers],
         "notes": plan.findings.notes,
-        "nodes": {name: _node_json(node) for name, node in plan.nodes.items()},
+        "nodes": {name: _node_json(node, plan.vms.get(name)) for name, node in plan.nodes.items()},
         "quota": {
             "hard": plan.quota and plan.quota.as_quota(),
             "planned": plan.quota and plan.planned.as_quota(),
@@ -105,10 +117,11 @@ def _as_json(plan: Plan) -> dict[str, Any]:
     }
 
 
-def _node_json(node: NodePlan) -> dict[str, Any]:
+def _node_json(node: NodePlan, vm: VmPlan | None) -> dict[str, Any]:
     keys = ("role", "training", "host", "address", "cores", "memory_bytes", "disk_bytes", "reason")
     return {
         **{key: getattr(node, key) for key in keys},
+        "vm_id": vm and vm.vm_id,
         "gpus": node.room.gpus,
         "gpu_model": node.card and node.card.name,
         "room": {"cpu_millis": node.room.cpu_millis, "memory_bytes": node.room.memory_bytes},

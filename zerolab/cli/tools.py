@@ -1,8 +1,13 @@
 """zerolab tools"""
 
 import shlex
+from typing import Annotated
+
+import typer
 
 from zerolab.cli.output import err
+from zerolab.lab.stack import find_stack
+from zerolab.plan.load import load_plan
 
 
 def install() -> None:
@@ -13,9 +18,17 @@ def install() -> None:
     err.print('Pulumi is ready. To use it in this shell: eval "$(zerolab tools env)"')
 
 
-def env() -> None:
+def env(
+    stack: Annotated[
+        str | None, typer.Argument(metavar="STACK", help="Also trust its proxmox.ca_file.")
+    ] = None,
+) -> None:
     """Print the shell settings with which `pulumi` finds those programs and this Python."""
+    from zerolab.doctor.examine import proxmox_ca
     from zerolab.tools import pulumi
 
-    for name, value in pulumi.environment().items():
+    variables = pulumi.environment()
+    if stack and (settings := load_plan(found := find_stack(stack)).lab.proxmox):
+        variables |= pulumi.trusting(proxmox_ca(settings, found))
+    for name, value in variables.items():
         print(f"export {name}={shlex.quote(value)}")

@@ -1,16 +1,13 @@
 """The RayJob of one submission, with a Ray cluster of its own."""
 
-from typing import Any
-
 from zerolab import versions
+from zerolab.jobs.training_pod import HOME, Manifest, mount, training_pod
 from zerolab.lab.stack import SHARED
 from zerolab.plan import published
 from zerolab.plan.pods import worker_pod
-from zerolab.plan.resources import GPU, HEAD, SUBMITTER, Resources
-from zerolab.plan.runtime import ENVIRONMENTS_IN_POD, POD_GROUP, POD_USER, Runtime
+from zerolab.plan.resources import HEAD, SUBMITTER, Resources
+from zerolab.plan.runtime import Runtime
 from zerolab.training.contract import MOUNT_PATH, Contract, WorkerGroup
-
-Manifest = dict[str, Any]
 
 RAYJOBS = "ray.io/v1/rayjobs"
 START_DEADLINE_S = 1800
@@ -30,8 +27,6 @@ RAY_VARIABLES = {
 
 _MAX_NAME = 47
 _CODE = "/opt/zerolab/code"
-_IMAGE_PATH = "/usr/local/nvidia/bin:/usr/local/cuda/bin:/usr/local/bin:/usr/sbin:/usr/bin:/bin"
-_HOME = "/home/zerolab"
 # Batches never pass through Ray's object store, which by default takes 30% of a pod's memory.
 _OBJECT_STORE = {"object-store-memory": str(200 * 2**20)}
 
@@ -127,59 +122,12 @@ def _workers(contract: Contract, runtime: Runtime, group: WorkerGroup) -> Manife
 
 def _pod(contract: Contract, runtime: Runtime, size: Resources) -> Manifest:
     metadata = _metadata(contract)
-    environment = f"{ENVIRONMENTS_IN_POD}/{runtime.environment}"
-    variables = {
-        **RAY_VARIABLES,
-        "PATH": f"{environment}/bin:{_IMAGE_PATH}",
-        "PYTHONPATH": _CODE,
-        "HOME": _HOME,
-    }
+    spec = training_pod(runtime, size, {**RAY_VARIABLES, "PYTHONPATH": _CODE})
     token = {"name": published.HF_TOKEN_SECRET, "key": "token", "optional": True}
-    volumes: dict[str, tuple[Manifest, Manifest]] = {
-        "contract": ({"configMap": {"name": metadata["name"]}}, {"mountPath": MOUNT_PATH}),
-        "code": ({"configMap": {"name": runtime.code}}, {"mountPath": f"{_CODE}/zerolab/training"}),
-        "environments": (
-            {
-                "persistentVolumeClaim": {
-                    "claimName": published.ENVIRONMENTS_CLAIM,
-                    "readOnly": True,
-                }
-            },
-            {"mountPath": ENVIRONMENTS_IN_POD, "readOnly": True},
-        ),
-        "shared": (
-            {"persistentVolumeClaim": {"claimName": published.SHARED_CLAIM}},
-            {"mountPath": SHARED},
-        ),
-        "home": ({"emptyDir": {}}, {"mountPath": _HOME}),
-    }
-    mounts = [{"name": name, **mount} for name, (_, mount) in volumes.items()]
-    mounts.append(
-        {
-            "name": "contract",
-            "subPath": NO_METADATA_FILE,
-            "mountPath": f"{_HOME}/{NO_METADATA_FILE}",
-        }
-    )
-    container = {
-        "name": "ray",
-        "image": runtime.image,
-        "env": [
-            *({"name": name, "value": value} for name, value in variables.items()),
-            {"name": "HF_TOKEN", "valueFrom": {"secretKeyRef": token}},
-        ],
-        "resources": size.as_container(),
-        "securityContext": {"allowPrivilegeEscalation": False},
-        "volumeMounts": mounts,
-    }
-    return {
-        "metadata": {"labels": metadata["labels"]},
-        "spec": {
-            "automountServiceAccountToken": False,
-            "securityContext": {"runAsUser": POD_USER, "runAsGroup": POD_GROUP},
-            "terminationGracePeriodSeconds": 5,
-            "tolerations": [{"key": GPU, "operator": "Exists"}],
-            "containers": [container],
-            "volumes": [{"name": name, **source} for name, (source, _) in volumes.items()],
-        },
-    }
+    spec["containers"][0]["env"].append({"name": "HF_TOKEN", "valueFrom": {"secretKeyRef": token}})
+    own = {"configMap": {"name": metadata["name"]}}
+    mount(spec, "contract", own, MOUNT_PATH)
+    mount(spec, "contract", own, f"{HOME}/{NO_METADATA_FILE}", subPath=NO_METADATA_FILE)
+    mount(spec, "code", {"configMap": {"name": runtime.code}}, f"{_CODE}/zerolab/training")
+    mount(spec, "shared", {"persistentVolumeClaim": {"claimName": published.SHARED_CLAIM}}, SHARED)
+    return {"metadata": {"labels": metadata["labels"]}, "spec": spec}

@@ -12,6 +12,8 @@ from zerolab.lab.problems import BadValueError, suggest
 from zerolab.lab.units import parse_cpu, parse_size
 
 MAX_NAME_LENGTH = 40
+_HOST = r"[A-Za-z0-9][A-Za-z0-9_-]{0,62}(?:\.[A-Za-z0-9_-]{1,63})*"
+_PORT = r"(?::(?:[1-9][0-9]{0,3}|[1-5][0-9]{4}|6[0-4][0-9]{3}))?"
 
 
 def _number(value: object) -> object:
@@ -75,6 +77,35 @@ def _pci(value: str) -> str:
     raise BadValueError(f"{value!r} is not a GPU's PCI address", 'write it like "0000:01:00"')
 
 
+def _endpoint(value: str) -> str:
+    """Also as it is copied from the browser's address bar, or from API examples."""
+    url = value if "://" in value else f"https://{value}"
+    if not (match := re.fullmatch(rf"(https://{_HOST}{_PORT})((?:/[\w.-]+)*)/?([#?].*)?", url)):
+        raise BadValueError(f"{value!r} is not an HTTPS address", "write it like https://pve:8006")
+    return match[1] + match[2].removesuffix("/api2/json")
+
+
+def _proxy(value: str) -> str:
+    if "@" in value:
+        raise BadValueError(
+            "holds a user name or a password, which every node and pod could read",
+            "use a proxy that admits the lab's subnet without one",
+        )
+    url = value if "://" in value else f"http://{value}"
+    if not re.fullmatch(rf"https?://{_HOST}{_PORT}/?", url):
+        raise BadValueError(f"{value!r} is not an HTTP proxy", "write it like http://proxy:3128")
+    return url.rstrip("/")
+
+
+def _several(value: object) -> object:
+    """One value, or several with commas or spaces between them, in place of a list."""
+    return value.replace(",", " ").split() if isinstance(value, str) else value
+
+
+def _version(value: object) -> object:
+    return str(int(value)) if isinstance(value, int | float) and value % 1 == 0 else value
+
+
 def matching(pattern: str, what: str, example: str) -> AfterValidator:
     def check(value: str) -> str:
         if not re.fullmatch(pattern, value):
@@ -114,3 +145,17 @@ Address = Annotated[Text, AfterValidator(_address)]
 Subnet = Annotated[Text, AfterValidator(_subnet)]
 PciAddress = Annotated[Text, AfterValidator(_pci)]
 CardName = Annotated[str, BeforeValidator(lambda value: card_name(str(value)))]
+Endpoint = Annotated[Text, AfterValidator(_endpoint)]
+Proxy = Annotated[Text, AfterValidator(_proxy)]
+HostName = Annotated[Text, matching(_HOST, "a host's name or address", "ntp.example.org")]
+JumpHost = Annotated[
+    Text, matching(rf"(\w[\w.-]*@)?{_HOST}{_PORT}", "an SSH host", "me@gate.example.org:22")
+]
+Identifier = Annotated[Text, matching(r"[A-Za-z0-9][\w.-]*", "a name in Proxmox", "pve1")]
+VmId = Annotated[Count, Field(ge=100, le=999_999_999)]
+DriverVersion = Annotated[
+    Text,
+    matching(r"[0-9]{3}(\.[0-9]+){0,2}", "a driver's branch or version", '580 or "580.95.05"'),
+    BeforeValidator(_version),
+]
+SEVERAL = BeforeValidator(_several)

@@ -13,7 +13,8 @@ from zerolab.lab.schema import Lab
 from zerolab.lab.stack import Stack
 
 LAB_KEY = "zerolab:lab"
-SECRET_KEYS = ("zerolab:hf_token", "zerolab:ssh_key")
+TOKEN_KEY = "zerolab:proxmox_token"
+SECRET_KEYS = ("zerolab:hf_token", "zerolab:ssh_key", TOKEN_KEY)
 _ROOT = ("config", LAB_KEY)
 # What other training tools call a run's keys.
 _OTHER_NAMES = {
@@ -133,6 +134,8 @@ def _explain(error: ErrorDetails, path: KeyPath, spelling: str | None) -> tuple[
             return f"{shown} is not a number", "write it like 0.01 or 2e-5"
         case "bool_type":
             return f"{shown} is neither true nor false", "write true or false"
+        case "too_long":
+            return f"has {context['actual_length']} entries", f"keep {context['max_length']}"
         case "list_type":
             return f"{shown} is not a list", "write it like [a, b]"
         case "model_type":

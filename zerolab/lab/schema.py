@@ -5,17 +5,25 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from zerolab.lab.fields import (
+    SEVERAL,
     Address,
     CardName,
     Count,
     CpuMillis,
+    DriverVersion,
+    Endpoint,
     Flag,
+    HostName,
+    Identifier,
+    JumpHost,
     Name,
     PciAddress,
+    Proxy,
     Real,
     SizeBytes,
     Subnet,
     Text,
+    VmId,
     Whole,
     matching,
     not_yet,
@@ -45,12 +53,24 @@ class Section(BaseModel):
         return {k: v for k, v in data.items() if v is not None or k not in known}
 
 
+class Image(Section):
+    url: Annotated[Text, matching(r"https?://\S+", "a web address", "https://example.org/a.img")]
+    sha256: Annotated[Text, matching(r"[0-9a-fA-F]{64}", "a SHA-256 sum", "sha256sum prints it")]
+
+
 class Proxmox(Section):
-    endpoint: Annotated[Text, matching(r"https://\S+", "an HTTPS address", "https://pve:8006")]
-    datastore: Text = "local-lvm"
+    endpoint: Endpoint
+    datastore: Identifier = "local-lvm"
     """Holds the VMs' disks."""
-    image_datastore: Text = "local"
-    bridge: Text = "vmbr0"
+    shared_datastore: Identifier | None = None
+    """For the disk of /shared, if it is to be elsewhere."""
+    scratch_datastore: Identifier | None = None
+    image_datastore: Identifier = "local"
+    bridge: Identifier = "vmbr0"
+    image: Image | None = None
+    """An uncompressed qcow2 cloud image, in place of the pinned one."""
+    template: VmId | None = None
+    """To clone, in place of any image."""
     ca_file: Text | None = None
     insecure: Flag = False
 
@@ -69,30 +89,57 @@ class Sandbox(Section):
 
 
 class Network(Section):
-    cidr: Subnet
-    gateway: Address
+    cidr: Subnet | None = None
+    gateway: Address | None = None
+    vlan: Annotated[Count, Field(le=4094)] | None = None
+    mtu: Annotated[Count, Field(ge=1280, le=9216)] | None = None
+    dns: Annotated[list[Address], Field(max_length=3), SEVERAL] = []
+    """Without any, VMs get their Proxmox host's."""
+    ntp: Annotated[list[HostName], SEVERAL] = []
+    proxy: Proxy | None = None
+    no_proxy: Annotated[
+        list[Annotated[Text, matching(r"[\w.*][\w.:/-]*", "a host or a range", ".example.org")]],
+        SEVERAL,
+    ] = []
+    """Beside the lab's own ranges and names."""
+    ca_file: Text | None = None
+    """A private certificate authority, for nodes and pods to trust."""
+    jump_host: JumpHost | None = None
+    pod_cidr: Subnet = "10.244.0.0/16"
+    service_cidr: Subnet = "10.96.0.0/12"
+
+
+class Nvidia(Section):
+    driver: DriverVersion | None = None
+    p2p: Flag = False
+    """Whether NCCL may copy straight between cards. Under an IOMMU that often hangs."""
+    runtime_class: Name | None = None
+    """For a cluster that exists already, if its GPU pods need one."""
 
 
 class Gpus(Section):
     model: CardName
-    pci: Annotated[
-        list[PciAddress], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)
-    ] = []
+    pci: Annotated[list[PciAddress], SEVERAL] = []
     """The cards' addresses on the Proxmox host."""
+    nvswitches: Annotated[list[PciAddress], SEVERAL] = []
+    """Those of an HGX board's switches, without which its cards do not work."""
     count: Annotated[Count, Field(le=16)] | None = None
     """For machines that exist already."""
 
 
 class Node(Section):
     role: Annotated[Role, one_of("control-plane", "worker", "storage")] = "worker"
-    host: Text | None = None
+    host: Identifier | None = None
     """The Proxmox host."""
     address: Address | None = None
     gpus: Gpus | None = None
     cores: Annotated[Count, Field(le=4096)] | None = None
     memory_bytes: SizeBytes | None = Field(default=None, alias="memory")
     disk_bytes: SizeBytes | None = Field(default=None, alias="disk")
-    vm_id: Annotated[Count, Field(ge=100, le=999_999_999)] | None = None
+    scratch_bytes: SizeBytes | None = Field(default=None, alias="scratch")
+    vm_id: VmId | None = None
+    template: VmId | None = None
+    """In place of `proxmox.template`."""
     training: Flag | None = None
     """Whether training pods run here: on workers, and on a control plane that has GPUs."""
 
@@ -151,7 +198,10 @@ class Lab(Section):
     ssh: Ssh | None = None
     sandbox: Annotated[Sandbox, BeforeValidator(lambda v: {} if v is True else v)] | None = None
     kubeconfig: Text | None = None
-    network: Network | None = None
+    kubernetes: Text | None = None
+    """The version, which must be the pinned one."""
+    network: Network = Network()
+    nvidia: Nvidia = Nvidia()
     nodes: dict[Name, Node] = {}
     quota: Quota = Quota()
     storage: Storage = Storage()

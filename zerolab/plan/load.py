@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from zerolab.lab.certificates import read_private_ca
 from zerolab.lab.models import is_shared, resolve_models
 from zerolab.lab.problems import InvalidLabError
 from zerolab.lab.reader import read_lab
@@ -16,8 +17,9 @@ def load_plan(stack: Stack) -> Plan:
     problems = reading.problems
     if reading.lab:
         models, unknown_models, notes = resolve_models(reading.lab, stack)
-        plan = plan_lab(reading.lab, models)
-        problems = problems + unknown_models + plan.findings.problems
+        private_ca, unreadable = read_private_ca(reading.lab, stack)
+        plan = plan_lab(reading.lab, models, private_ca)
+        problems = problems + unknown_models + unreadable + plan.findings.problems
         if not problems:
             notes += [
                 f"runs.{name}.data: {stack.local_path(run.data)} does not exist yet."

@@ -1,6 +1,5 @@
 """Machines: each one's size follows from its own entry alone."""
 
-import ipaddress
 import math
 from dataclasses import dataclass
 
@@ -12,8 +11,6 @@ from zerolab.plan.findings import Findings
 from zerolab.plan.resources import PER_GPU, Resources
 
 SOURCES = ("proxmox", "ssh", "sandbox", "kubeconfig")
-POD_SUBNET = "10.244.0.0/16"
-SERVICE_SUBNET = "10.96.0.0/12"
 
 # The operating system, kubelet and pods outside the quota; on a control plane, Kubernetes too.
 _SYSTEM = {
@@ -39,7 +36,6 @@ class NodePlan:
     training: bool
     host: str | None
     address: str | None
-    vm_id: int | None
     cores: int
     memory_bytes: int
     disk_bytes: int
@@ -66,10 +62,6 @@ def plan_nodes(lab: Lab, source: str, findings: Findings) -> dict[str, NodePlan]
         _check_entry(name, node, source, findings)
     if source in ("proxmox", "ssh", "sandbox"):
         _check_roles(nodes, findings)
-        _check_addresses(nodes, lab, findings)
-    if source == "proxmox" and not lab.network:
-        fix = "add network: {cidr: 192.0.2.0/24, gateway: 192.0.2.1}, with your own numbers"
-        findings.problem("network", "VMs need a subnet and a gateway", fix)
     return nodes
 
 
@@ -111,7 +103,6 @@ def _size(name: str, node: Node, findings: Findings) -> NodePlan:
         training=training,
         host=node.host,
         address=node.address,
-        vm_id=node.vm_id,
         cores=cores,
         memory_bytes=memory_bytes,
         # The Ray image and one training environment take about 20Gi.
@@ -129,6 +120,9 @@ def _check_entry(name: str, node: Node, source: str, findings: Findings) -> None
         findings.problem(f"{path}.host", "is missing", "name the Proxmox host that runs this VM")
     if source in ("proxmox", "ssh") and not node.address:
         findings.problem(f"{path}.address", "is missing", "give the machine's static IPv4 address")
+    for key, value in ("scratch", node.scratch_bytes), ("template", node.template):
+        if value and source != "proxmox":
+            findings.problem(f"{path}.{key}", "applies only to Proxmox VMs", "remove it")
     if source == "sandbox" and node.address:
         findings.problem(f"{path}.address", "the sandbox gives out its own addresses", "remove it")
     if node.role == "storage" and (node.gpus or node.training):
@@ -160,34 +154,3 @@ def _check_roles(nodes: dict[str, NodePlan], findings: Findings) -> None:
     elif not any(node.training for node in nodes.values()):
         fix = "add a worker, or set training: true on the control plane"
         findings.problem("nodes", "no node takes training pods", fix)
-
-
-def _check_addresses(nodes: dict[str, NodePlan], lab: Lab, findings: Findings) -> None:
-    owners: dict[str, str] = {}
-
-    def claim(path: str, what: str) -> None:
-        if what in owners:
-            clash = "is listed twice" if owners[what] == path else f"is taken by {owners[what]}"
-            findings.problem(path, f"{what} {clash}", "use another")
-        owners.setdefault(what, path)
-
-    def place(path: str, address: str) -> None:
-        claim(path, address)
-        ip = ipaddress.IPv4Address(address)
-        if lab.network and ip not in ipaddress.IPv4Network(lab.network.cidr):
-            message = f"{address} is outside network.cidr, {lab.network.cidr}"
-            findings.problem(path, message, "correct one of the two")
-        for subnet in POD_SUBNET, SERVICE_SUBNET:
-            if ip in ipaddress.IPv4Network(subnet):
-                message = f"{address} is in {subnet}, which Kubernetes uses inside the cluster"
-                findings.problem(path, message, "use an address outside it")
-
-    if lab.network:
-        place("network.gateway", lab.network.gateway)
-    for name, node in nodes.items():
-        if node.address:
-            place(f"nodes.{name}.address", node.address)
-        if node.vm_id:
-            claim(f"nodes.{name}.vm_id", f"VM id {node.vm_id}")
-        for device in node.pci:
-            claim(f"nodes.{name}.gpus.pci", f"{device} on {node.host or name}")

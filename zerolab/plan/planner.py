@@ -3,15 +3,19 @@
 from collections.abc import Mapping
 from dataclasses import astuple, dataclass
 
+from zerolab import versions
 from zerolab.lab.models import Model
 from zerolab.lab.schema import Lab, Precision
 from zerolab.plan.findings import Findings
+from zerolab.plan.gpus import plan_driver
+from zerolab.plan.network import NetworkPlan, plan_network
 from zerolab.plan.nodes import NodePlan, machine_source, plan_nodes
 from zerolab.plan.quota import plan_quota
 from zerolab.plan.resources import FILES, Resources
 from zerolab.plan.runs import Hardware, RunPlan, plan_run
 from zerolab.plan.runtime import Runtime, plan_runtime
 from zerolab.plan.storage import StoragePlan, plan_storage
+from zerolab.plan.vms import VmPlan, plan_vms
 
 MEMORY_NOTE = "GPU and host memory were not checked against the models."
 
@@ -24,6 +28,11 @@ class Plan:
     source: str
     """The key from which the machines come."""
     nodes: dict[str, NodePlan]
+    vms: dict[str, VmPlan]
+    """In the order in which they are created."""
+    network: NetworkPlan
+    driver: str
+    """NVIDIA's: a branch, or one version."""
     quota: Resources | None
     storage: StoragePlan
     precision: Precision
@@ -38,12 +47,17 @@ class Plan:
         return FILES + Resources(*map(max, zip(*totals, strict=True)))
 
 
-def plan_lab(lab: Lab, models: Mapping[str, Model]) -> Plan:
+def plan_lab(lab: Lab, models: Mapping[str, Model], private_ca: str = "") -> Plan:
+    """`private_ca` is what `network.ca_file` holds."""
     findings = Findings()
     source = machine_source(lab, findings)
     nodes = plan_nodes(lab, source, findings)
     storage = plan_storage(lab.storage, nodes, source, findings)
     quota = plan_quota(lab.quota, nodes, findings)
+    _check_kubernetes(lab, findings)
+    network = plan_network(lab, source, nodes, private_ca, findings)
+    vms = plan_vms(lab, nodes, storage, findings) if source == "proxmox" else {}
+    driver = plan_driver(lab, source, nodes, findings)
 
     gpus = quota.gpus if quota else lab.quota.gpus or 0
     takers = [node for node in nodes.values() if (node.room.gpus if gpus else node.training)]
@@ -55,20 +69,31 @@ def plan_lab(lab: Lab, models: Mapping[str, Model]) -> Plan:
         if (planned := plan_run(name, run, models[name], hardware, findings))
     }
 
-    if source == "proxmox":
-        findings.blocker(
-            "proxmox",
-            "this release plans Proxmox VMs, but does not create them",
-            "create the VMs with the planned sizes, and put `ssh:` in place of `proxmox:`",
-        )
     if source == "sandbox" and lab.image:
         findings.blocker("image", "the sandbox has no way out, so it cannot pull one", "remove it")
-    if source == "ssh" and gpus:
-        findings.notes.append(
-            "zerolab does not install NVIDIA's driver, container toolkit or device plugin; "
-            "runs need them on the GPU nodes."
-        )
     if lab.runs:
         findings.notes.append(MEMORY_NOTE)
-    runtime = plan_runtime(lab.image)
-    return Plan(lab, source, nodes, quota, storage, hardware.precision[0], runs, runtime, findings)
+    return Plan(
+        lab=lab,
+        source=source,
+        nodes=nodes,
+        vms=vms,
+        network=network,
+        driver=driver,
+        quota=quota,
+        storage=storage,
+        precision=hardware.precision[0],
+        runs=runs,
+        runtime=plan_runtime(lab, network),
+        findings=findings,
+    )
+
+
+def _check_kubernetes(lab: Lab, findings: Findings) -> None:
+    asked = (lab.kubernetes or versions.KUBERNETES).removeprefix("v")
+    if not f"{versions.KUBERNETES}.".startswith(f"{asked}."):
+        findings.problem(
+            "kubernetes",
+            f"this release deploys {versions.KUBERNETES}, and cannot move a cluster to {asked}",
+            "remove it",
+        )

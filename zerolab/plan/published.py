@@ -20,8 +20,10 @@ FILES_POD = "zerolab-files"
 SYSTEM_NAMESPACE = "zerolab-system"
 OPERATOR = "kuberay-operator"
 NODE_POD = "zerolab-node"
+DEVICE_PLUGIN = "nvidia-device-plugin"
 
 APP_LABEL = "app.kubernetes.io/name"
+GPU_NODE_LABEL = "zerolab.io/gpu"
 RUN_LABEL = "zerolab.io/run"
 SUBMISSION_LABEL = "zerolab.io/submission"
 

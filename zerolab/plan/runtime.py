@@ -6,6 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from zerolab import versions
+from zerolab.lab.schema import Lab
+from zerolab.plan.gpus import RUNTIME_CLASS, nccl_variables
+from zerolab.plan.network import NetworkPlan
 from zerolab.training import contract
 
 TRAINING_DIR = Path(contract.__file__).parent
@@ -17,6 +20,7 @@ ENVIRONMENTS_IN_POD = "/opt/zerolab/environments"
 # The Ray image's user and group.
 POD_USER = 1000
 POD_GROUP = 100
+_TRUST_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "PIP_CERT")
 
 
 @dataclass(frozen=True)
@@ -26,17 +30,38 @@ class Runtime:
     """The folder's name on each node. A new lock gets a new one, so running jobs keep theirs."""
     code: str
     """The name of the ConfigMap that holds `training/`."""
+    variables: dict[str, str]
+    """For every pod that reaches outside the lab."""
+    gpu_variables: dict[str, str]
+    gpu_class: str | None
+    """The RuntimeClass of pods that hold GPUs."""
 
 
 def training_code() -> dict[str, str]:
     return {file.name: file.read_text("utf-8") for file in sorted(TRAINING_DIR.glob("*.py"))}
 
 
-def plan_runtime(image: str | None) -> Runtime:
-    image = image or versions.RAY_IMAGE
+def environment_name(image: str = versions.RAY_IMAGE) -> str:
     # An environment belongs to the Python of one image.
-    environment = _digest([image, ENVIRONMENT_LOCK.read_text("utf-8")])
-    return Runtime(image, environment, f"training-code-{_digest(training_code())}")
+    return _digest([image, ENVIRONMENT_LOCK.read_text("utf-8")])
+
+
+def plan_runtime(lab: Lab, network: NetworkPlan) -> Runtime:
+    image = lab.image or versions.RAY_IMAGE
+    variables: dict[str, str] = {}
+    # Not HTTP_PROXY: Ray's parts speak plain HTTP to each other, and not all honour ranges.
+    if network.proxy:
+        variables |= {"HTTPS_PROXY": network.proxy, "NO_PROXY": network.no_proxy}
+    if network.private_ca:
+        variables |= dict.fromkeys(_TRUST_VARIABLES, f"{ENVIRONMENTS_IN_POD}/ca-bundle.crt")
+    return Runtime(
+        image=image,
+        environment=environment_name(image),
+        code=f"training-code-{_digest(training_code())}",
+        variables=variables,
+        gpu_variables=nccl_variables(lab.nvidia),
+        gpu_class=lab.nvidia.runtime_class if lab.kubeconfig else RUNTIME_CLASS,
+    )
 
 
 def _digest(content: object) -> str:

@@ -1,10 +1,11 @@
 """Writes a new project. The template's files are links to those of zerolab's own project."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 from zerolab.errors import ZerolabError
 
-_TEMPLATE = Path(__file__).parent / "template"
+TEMPLATE = Path(__file__).parent / "template"
 # No `virtualenv`: the program runs in the Python that has zerolab, wherever that is.
 _PROJECT = """\
 name: zerolab
@@ -15,11 +16,11 @@ stackConfigDir: stacks
 _IGNORED = ".zerolab/\n/runs/\n__pycache__/\n"
 
 
-def create_project(folder: Path) -> list[Path]:
-    files = {"Pulumi.yaml": _PROJECT.encode()}
-    for source in sorted(_TEMPLATE.rglob("*")):
+def create_project(folder: Path, more: Mapping[str, bytes] | None = None) -> list[Path]:
+    files = {"Pulumi.yaml": _PROJECT.encode(), **(more or {})}
+    for source in sorted(TEMPLATE.rglob("*")):
         if source.is_file():
-            files[str(source.relative_to(_TEMPLATE)).removesuffix(".txt")] = source.read_bytes()
+            files[str(source.relative_to(TEMPLATE)).removesuffix(".txt")] = source.read_bytes()
     if existing := [name for name in files if (folder / name).exists()]:
         raise ZerolabError(f"{folder} has {', '.join(existing)} already", "use another folder")
     for name, content in files.items():

@@ -89,6 +89,8 @@ for file in swaps sysrq-trigger; do [[ ! -e proc/$file ]] || mount --bind /dev/n
 mount -t tmpfs -o mode=755 tmpfs dev
 cp -a /dev/{null,zero,full,random,urandom,tty} dev/
 cp -a /dev/null dev/kmsg
+# Devices that were attached to this machine.
+[[ ! -d $DISK/dev ]] || cp -a "$DISK/dev/." dev/
 mkdir dev/pts
 mount -t devpts -o newinstance,ptmxmode=666,mode=620,gid=5 devpts dev/pts
 ln -s pts/ptmx dev/ptmx

@@ -60,14 +60,17 @@ def _supervise(folder: Path, descriptors: list[int]) -> None:
         # The same ports work inside, for `zerolab sandbox exec`.
         for listener in socket.socket(fileno=descriptor), socket.create_server(("127.0.0.1", port)):
             relay(listener, functools.partial(_connect, target))
-    machines = [threading.Thread(target=_run, args=(folder, layout, n)) for n in layout.booted]
+    machines = [
+        threading.Thread(target=run_machine, args=(folder, layout, n)) for n in layout.booted
+    ]
     for machine in machines:
         machine.start()
     for machine in machines:
         machine.join()
 
 
-def _run(folder: Path, layout: Layout, name: str) -> None:
+def run_machine(folder: Path, layout: Layout, name: str) -> None:
+    """From inside the sandbox's namespaces. Returns when the machine is off."""
     assert layout.template
     groups = [group / f"machine-{name}" for group in layout.cgroups]
     (disk := folder / "machines" / name).mkdir(parents=True, exist_ok=True)

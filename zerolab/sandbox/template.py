@@ -26,7 +26,7 @@ def build_template() -> Template:
     host.require_programs()
     node = conda_prefix(versions.SANDBOX_NODE_PACKAGES)
     python = conda_prefix(versions.SANDBOX_PYTHON_PACKAGES)
-    name = runtime.plan_runtime(None).environment
+    name = runtime.environment_name()
     with ThreadPoolExecutor() as pool:
         root = pool.submit(_root)
         environment = pool.submit(_environment, name, python)

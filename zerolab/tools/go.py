@@ -13,7 +13,6 @@ from zerolab.tools.process import run
 log = logging.getLogger(__name__)
 
 _ENVIRONMENT = {
-    "CGO_ENABLED": "0",
     "GOFLAGS": "-mod=mod -buildvcs=false",
     "GOGC": "400",
     "GOTOOLCHAIN": "auto",
@@ -23,9 +22,9 @@ _ENVIRONMENT = {
 _QUICK = ("-trimpath", "-gcflags=all=-N -l -dwarf=false")
 
 
-def _go(*arguments: str | Path, cwd: Path) -> str:
+def _go(*arguments: str | Path, cwd: Path, cgo: bool = False) -> str:
     program = shutil.which("go") or conda_prefix(versions.GO_PACKAGES) / "bin/go"
-    return run(program, *arguments, cwd=cwd, env=_ENVIRONMENT)
+    return run(program, *arguments, cwd=cwd, env={**_ENVIRONMENT, "CGO_ENABLED": str(int(cgo))})
 
 
 def module_source(module: str) -> Path:
@@ -34,7 +33,15 @@ def module_source(module: str) -> Path:
         return Path(json.loads(_go("mod", "download", "-json", module, cwd=Path(work)))["Dir"])
 
 
-def build(target: Path, module: str, package: str = "", *, main: str = "", link: str = "") -> None:
+def build(
+    target: Path,
+    module: str,
+    package: str = "",
+    *,
+    main: str = "",
+    link: str = "",
+    cgo: bool = False,
+) -> None:
     """Builds a package of `module`, or a program that imports it and whose source is `main`."""
     log.info("Building %s from %s", target.name, module)
     with tempfile.TemporaryDirectory() as name:
@@ -45,4 +52,4 @@ def build(target: Path, module: str, package: str = "", *, main: str = "", link:
         if main:
             (work / "main.go").write_text(main)
         path = "." if main else f"{module.partition('@')[0]}/{package}".rstrip("/")
-        _go("build", *_QUICK, f"-ldflags=-s -w {link}", "-o", target, path, cwd=work)
+        _go("build", *_QUICK, f"-ldflags=-s -w {link}", "-o", target, path, cwd=work, cgo=cgo)

@@ -4,6 +4,7 @@ import logging
 import os
 import platform
 import shutil
+import subprocess
 import sys
 import tarfile
 import tempfile
@@ -12,12 +13,20 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
+import certifi
+
 from zerolab import cache, versions
 from zerolab.errors import UnreachableError, ZerolabError
+from zerolab.lab.stack import Stack
 from zerolab.tools import go
 
 log = logging.getLogger(__name__)
 
+INSTALL_PROXMOX_PLUGIN = (
+    f"pulumi plugin install resource proxmoxve {versions.PULUMI_PROXMOX} "
+    "--server github://api.github.com/muhlba91/pulumi-proxmoxve"
+)
+_TIMEOUT_S = 60
 _PROVIDER_MAIN = f"""package main
 
 import "github.com/pulumi/pulumi-kubernetes/provider/v4/pkg/provider"
@@ -138,3 +147,42 @@ def environment() -> dict[str, str]:
         variables["PULUMI_SKIP_UPDATE_CHECK"] = "true"
         variables["PULUMI_DISABLE_AUTOMATIC_PLUGIN_ACQUISITION"] = "true"
     return variables
+
+
+def trusting(ca: str) -> dict[str, str]:
+    """The variable with which providers trust that authority, beside those that they did."""
+    usual = Path(os.environ.get("SSL_CERT_FILE") or certifi.where()).read_text("utf-8")
+    if ca in usual:
+        return {}
+    folder = cache.cached(
+        f"trust-{cache.fingerprint(usual, ca)}",
+        lambda to: (to / "bundle.pem").write_text(f"{usual}\n{ca}", "utf-8"),
+    )
+    return {"SSL_CERT_FILE": str(folder / "bundle.pem")}
+
+
+def ask(stack: Stack, *arguments: str) -> str:
+    """The output of a `pulumi` command that reads from the stack."""
+    variables = {**os.environ, **environment()}
+    if not shutil.which("pulumi", path=variables["PATH"]):
+        raise UnreachableError("Pulumi is not installed", "run `zerolab tools install`")
+    try:
+        result = subprocess.run(
+            ["pulumi", *arguments, "--non-interactive", "--stack", stack.name],
+            cwd=stack.project,
+            env=variables,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            timeout=_TIMEOUT_S,
+            check=False,
+        )
+    except subprocess.TimeoutExpired:
+        raise UnreachableError(f"Pulumi's backend did not answer in {_TIMEOUT_S} s") from None
+    if result.returncode:
+        raise UnreachableError(
+            f"Pulumi could not read the stack {stack.name}: {result.stderr.strip()}",
+            f"if it is new, run `pulumi stack init {stack.name} && pulumi up`; if it is deployed, "
+            "use the same backend and passphrase (those of `make demo` are in .zerolab/env)",
+        )
+    return result.stdout

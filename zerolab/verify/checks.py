@@ -1,12 +1,13 @@
 """Each check returns what it found, or raises with what is wrong and how to mend it."""
 
+import contextlib
 import secrets
+import time
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Literal
 
 from kubernetes.utils import parse_quantity
 
+from zerolab.checks import Check, exit_code
 from zerolab.errors import UnreachableError, ZerolabError
 from zerolab.jobs.files import Files, open_files
 from zerolab.jobs.rayjob import RAYJOBS
@@ -16,38 +17,47 @@ from zerolab.plan import published
 from zerolab.plan.planner import Plan
 from zerolab.plan.published import NAMESPACE, SYSTEM_NAMESPACE
 from zerolab.plan.resources import GPU, Resources
+from zerolab.verify.all_reduce import check_all_reduce
+from zerolab.verify.gpus import SkippedError, check_gpus
 
 _REDEPLOY = "run `pulumi up --refresh`"
+_RETRY_S = 3
 _PROBE = f"{SHARED}/.verify"
 
 
-@dataclass(frozen=True)
-class Check:
-    name: str
-    status: Literal["ok", "failed", "unknown"]
-    message: str
-    fix: str = ""
+def run_checks(kube: Kube, plan: Plan, wait_s: float = 0) -> list[Check]:
+    """For `wait_s`, a lab that does not pass is taken to be starting, and is checked again."""
+    deadline = time.monotonic() + wait_s
+    while time.monotonic() < deadline:
+        with contextlib.suppress(UnreachableError):
+            if not exit_code(checks := _run_once(kube, plan)):
+                return checks
+        time.sleep(_RETRY_S)
+    return _run_once(kube, plan)
 
 
-def run_checks(kube: Kube, plan: Plan) -> list[Check]:
+def _run_once(kube: Kube, plan: Plan) -> list[Check]:
     checks: dict[str, Callable[[Kube, Plan], str]] = {
         "nodes": _nodes,
         "dns": _dns,
         "operator": _operator,
         "storage": _storage,
+        "gpus": check_gpus,
+        "all-reduce": check_all_reduce,
         "configmaps": _config_maps,
         "quota": _quota,
     }
     kube.call("GET", "/version")
-    results = []
+    results: list[Check] = []
     for name, check in checks.items():
         try:
+            if check is check_all_reduce and (exit_code(results) or not plan.quota):
+                raise SkippedError("it needs what has failed")
             results.append(Check(name, "ok", check(kube, plan)))
+        except SkippedError as error:
+            results.append(Check(name, "skipped", error.message))
         except ZerolabError as error:
-            unknown = isinstance(error, UnreachableError)
-            results.append(
-                Check(name, "unknown" if unknown else "failed", error.message, error.fix)
-            )
+            results.append(Check.of_error(name, error))
     return results
 
 
@@ -58,11 +68,8 @@ def _nodes(kube: Kube, plan: Plan) -> str:
         fix = "check that the machine is running, and see `journalctl -u kubelet` on it"
         raise ZerolabError(f"not Ready: {', '.join(bad)}", fix)
     for name, node in plan.nodes.items():
-        if (
-            found := int(
-                live.get(name, {"status": {}})["status"].get("allocatable", {}).get(GPU, 0)
-            )
-        ) < node.room.gpus:
+        offered = live[name]["status"]["allocatable"] if name in live else {}
+        if (found := int(offered.get(GPU, 0))) < node.room.gpus:
             message = f"{name} offers {found} of its {node.room.gpus} GPUs"
             raise ZerolabError(message, "check NVIDIA's driver and device plugin on it")
     return f"Ready: {', '.join(names)}"

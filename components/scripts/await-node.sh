@@ -1,0 +1,45 @@
+# shellcheck shell=bash
+# On the control plane: labels NODE if it has GPUs, and waits until it can train.
+
+offered() {
+  local count
+  count=$(as_admin get node "$NODE" -o 'jsonpath={.status.allocatable.nvidia\.com/gpu}')
+  echo "${count:-0}"
+}
+
+# pod SELECTOR JSONPATH
+pod() {
+  as_admin -n "$NAMESPACE" get pods -l "$1" --field-selector "spec.nodeName=$NODE" -o "jsonpath={.items[*]$2}"
+}
+
+is_ready() { [[ $(pod "$1" '.status.conditions[?(@.type=="Ready")].status') == True ]]; }
+
+has_its_gpus() { is_ready "$PLUGIN" && (($(offered) == GPUS)); }
+
+last_words() {
+  pod "$1" '..waiting.message'
+  as_admin -n "$NAMESPACE" logs "$(pod "$1" .metadata.name)" --all-containers --tail 10 2>&1 || true
+}
+
+apply() {
+  wait_for_api
+  if ((GPUS)); then
+    as_admin label node "$NODE" "$LABEL=true" --overwrite >&2
+    within 600 has_its_gpus ||
+      fail "Kubernetes counts $(offered) of its $GPUS GPUs" "$(last_words "$PLUGIN")" "see 'A GPU is missing' in docs/troubleshooting.md"
+  else
+    as_admin label node "$NODE" "$LABEL-" >&2
+  fi
+  within 2700 is_ready "$INSTALLER" ||
+    fail "the training environment is not installed yet" "$(last_words "$INSTALLER")" "run \`pulumi up\` again to go on waiting"
+}
+
+check() {
+  local count
+  count=$(offered)
+  ((GPUS == 0 || count == GPUS)) || differs "Kubernetes counts $count of its $GPUS GPUs"
+}
+
+remove() {
+  as_admin label node "$NODE" "$LABEL-" >&2 || true
+}

@@ -1,0 +1,3 @@
+from gpu_kit import gpu_kit
+
+gpu_kit()

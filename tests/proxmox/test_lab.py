@@ -1,0 +1,335 @@
+"""From no VMs to a trained model, and each edit after that. The tests share one lab, in order.
+
+The real provider talks to the fake, whose VMs are sandbox machines with real cloud-init. Pulumi
+runs outside their network, and reaches them through the machine `gate` as a jump host.
+"""
+
+import json
+import shlex
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+import yaml
+from fake_proxmox import Cluster, serving
+from fake_proxmox.vms import power
+from gpu_kit import DRIVERS
+from lab_project import UP, wait_until
+from labs import example_on, write_rows, write_tiny_model
+from proxmox.guests import SandboxGuests
+from proxmox.provider import ProxmoxProject, needs_provider
+from reference import SETTINGS
+
+from zerolab import versions
+
+pytestmark = [needs_provider, pytest.mark.timeout(2400)]
+
+CP, GPU_2 = 300000020, 300000022
+ADDRESSES = {"cp-1": 20, "gpu-1": 21, "gpu-2": 22, "extra": 23}
+SHARED = "/srv/zerolab/shared"
+
+
+class Lab(ProxmoxProject):
+    key = None
+
+    def on(self, machine, *command, **options):
+        login = ("ssh", "-J", "gate", "-i", self.key, f"ops@10.200.0.{ADDRESSES[machine]}")
+        return self.run(*login, shlex.join(["sudo", *command]), **options)
+
+    def sh(self, machine, script):
+        return self.on(machine, "sh", "-c", script).stdout.strip()
+
+    def up(self, *options):
+        """What happened to the machines during it."""
+        self.pve.guests.events.clear()
+        self.said("up", "--yes", *options)
+        return self.pve.guests.events
+
+    def gpus(self):
+        nodes = self.objects("nodes")
+        return {
+            n["metadata"]["name"]: int(n["status"]["allocatable"].get("nvidia.com/gpu", 0))
+            for n in nodes
+        }
+
+
+def _start_gate(lab):
+    gate = {"role": "control-plane", "training": True}
+    stack = {"config": {"zerolab:lab": {"sandbox": {}, "nodes": {"gate": gate}}}}
+    lab.stack_file("gate").write_text(yaml.safe_dump(stack))
+    port = lab.report("sandbox", "up", "gate")["machines"]["gate"]["ssh_port"]
+    folder = lab.folder / ".zerolab/sandbox/gate"
+    # OpenSSH does not look in $HOME, so its settings come through a wrapper.
+    (lab.programs / "config").write_text(
+        f"Host gate\n  HostName 127.0.0.1\n  Port {port}\n  User ops\n"
+        f"  IdentityFile {folder}/id_ed25519\n"
+        "Host *\n  StrictHostKeyChecking no\n  UserKnownHostsFile /dev/null\n  LogLevel ERROR\n"
+    )
+    wrapper = f'#!/bin/sh\nexec {shutil.which("ssh")} -F {lab.programs}/config "$@"\n'
+    (lab.programs / "ssh").write_text(wrapper)
+    (lab.programs / "ssh").chmod(0o755)
+    lab.env["XDG_RUNTIME_DIR"] = str(lab.programs)
+    return folder
+
+
+def _lab_file(pve):
+    lab = example_on(pve, quota={"gpus": 0}, storage={"size": "2Gi"})
+    lab["network"] = {
+        "cidr": "10.200.0.0/24",
+        "gateway": "10.200.0.1",
+        "jump_host": "gate",
+        "proxy": "10.200.0.1:3128",  # where nothing listens
+        "ca_file": str(pve.ca_file),
+        "ntp": "10.200.0.1",
+        "pod_cidr": "172.28.0.0/16",
+        "service_cidr": "172.29.0.0/20",
+    }
+    for name, node in lab["nodes"].items():
+        node |= {"address": f"10.200.0.{ADDRESSES[name]}", "cores": 2, "disk": "30Gi"}
+        node |= {"memory": "13Gi"} if "gpus" in node else {}
+    lab["nodes"]["gpu-1"]["scratch"] = "1Gi"
+    lab["runs"] = {"tiny": {"model": "./tiny", "data": "rows.jsonl", **SETTINGS}}
+    return lab
+
+
+@pytest.fixture(scope="module")
+def lab():
+    work = Path(tempfile.mkdtemp(prefix="zerolab-test-"))
+    with serving(Cluster(), work) as pve:
+        project = Lab(work / "project", pve)
+        try:
+            pve.guests = SandboxGuests(_start_gate(project))
+            write_tiny_model(project.folder / "tiny")
+            write_rows(project.folder / "rows.jsonl")
+            project.add_stack("local", _lab_file(pve))
+            project.up()
+            project.key = work / "key"
+            project.key.touch(0o600)
+            printed = project.pulumi("stack", "output", "ssh_key", "--show-secrets", secret=True)
+            project.key.write_text(printed.stdout)
+            yield project
+        finally:
+            project.zerolab("sandbox", "down", "gate", "--delete")
+            pve.guests.release_disks()
+            shutil.rmtree(work)
+
+
+def statuses(report):
+    return {check["name"]: check["status"] for check in report["checks"]}
+
+
+def test_one_up_goes_from_no_vms_to_a_trained_model(lab):
+    assert lab.gpus() == {"cp-1": 0, "gpu-1": 2, "gpu-2": 2}
+    report = lab.report("verify", "local")
+    assert set(statuses(report).values()) == {"ok"}
+    assert f"gpu-2 has 2 x Stand-in with driver {DRIVERS['580']}" in str(report)
+    trained = lab.report("train", "local", "tiny")
+    assert (trained["status"], trained["steps"]) == ("succeeded", 6)
+    lab.on("cp-1", "test", "-s", trained["model_path"].replace("/shared", SHARED) + "/config.json")
+    assert lab.sh("cp-1", f"findmnt -no FSTYPE {SHARED}") == "xfs"
+    assert lab.sh("gpu-1", "findmnt -no FSTYPE /var/lib/zerolab/scratch") == "xfs"
+
+
+@pytest.mark.parametrize("options", [(), ("--refresh",)])
+def test_a_second_up_shows_no_change(lab, options):
+    count = len(lab.pve.requests)
+    assert lab.up("--expect-no-changes", *options) == lab.writes(count) == []
+
+
+def test_guests_are_held_and_have_the_campus_settings(lab):
+    held = lab.sh("gpu-1", "apt-mark showhold").split()
+    assert {"containerd", "nvidia-utils-580-server", "nvidia-container-toolkit"} < set(held)
+    assert "10.200.0.1:3128" in lab.sh("gpu-1", "apt-config dump Acquire::https::Proxy")
+    environment = lab.sh("gpu-1", "systemctl show containerd -p Environment")
+    assert "HTTPS_PROXY=http://10.200.0.1:3128" in environment and "10.200.0.0/24" in environment
+    assert "NTP=10.200.0.1" in lab.sh("gpu-1", "cat /etc/systemd/timesyncd.conf.d/*")
+    ca = lab.pve.ca_file.read_text().strip()
+    for bundle in (
+        "/etc/ssl/certs/ca-certificates.crt",
+        "/var/lib/zerolab/environments/ca-bundle.crt",
+    ):
+        assert ca in lab.sh("gpu-1", f"cat {bundle}")
+    assert "PROXY" not in lab.sh("cp-1", "cat /etc/kubernetes/manifests/*")
+
+
+def pod(lab, name, gpus, **options):
+    """Asks for every GPU by the variable, and for `gpus` of them by the quota."""
+    container = {
+        "name": name,
+        "image": versions.RAY_IMAGE,
+        "command": ["sleep", "infinity"],
+        "env": [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "all"}],
+        "resources": {
+            "requests": {"cpu": "10m"},
+            "limits": {"memory": "64Mi", "nvidia.com/gpu": str(gpus)},
+        },
+    }
+    spec = {"runtimeClassName": "nvidia", "terminationGracePeriodSeconds": 1}
+    overrides = json.dumps({"spec": {**spec, "containers": [container]}})
+    return lab.kubectl("run", name, "--image=a", f"--overrides={overrides}", **options)
+
+
+def test_pods_see_the_gpus_that_they_asked_for_and_a_fifth_is_refused(lab):
+    lab.edit({"quota": None})
+    assert lab.up() == []
+    asked = {"two": 2, "one": 1, "another": 1, "none": 0}
+    for name, count in asked.items():
+        pod(lab, name, count)
+        lab.kubectl("wait", f"pod/{name}", "--for=condition=Ready", "--timeout=120s")
+    for name, count in asked.items():
+        devices = lab.kubectl("exec", name, "--", "ls", "/dev").stdout.split()
+        assert len({"nvidia0", "nvidia1"} & set(devices)) == count
+    assert "exceeded quota" in pod(lab, "fifth", 1, status=1).stderr
+    lab.kubectl("delete", "pods", *asked)
+
+
+def test_verify_says_so_when_nccl_cannot_use_the_cards(lab):
+    """As it cannot here, where the driver is a stand-in."""
+    report = lab.report("verify", "local", status=1)
+    [failed] = (check for check in report["checks"] if check["status"] != "ok")
+    assert failed["name"] == "all-reduce" and "failed on gpu-" in failed["message"]
+    lab.edit({"quota.gpus": 0})
+    lab.up()
+
+
+def test_growing_storage_grows_the_filesystem_without_a_restart(lab):
+    lab.edit({"storage.size": "5Gi"})
+    assert lab.up() == []
+    assert lab.sh("cp-1", f"df -BG --output=size {SHARED} | tail -1") == "5G"
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "words"),
+    [
+        ("pod_cidr: 172.28.0.0/16", "pod_cidr: 172.30.0.0/16", "cannot change from 172.28.0.0/16"),
+        ("size: 5Gi", "size: 4Gi", "cannot shrink"),
+        ("address: 10.200.0.21", "address: 10.200.0.21\n        role: control-plane", "has one"),
+        ("    network:", "    kubernetes: 1.35.0\n    network:", "cannot move a cluster"),
+    ],
+)
+def test_an_edit_that_is_not_safe_is_refused(lab, key, value, words):
+    with lab.edited(key, value):
+        assert words in lab.said("preview", fails=True)
+
+
+def test_a_reboot_is_announced_and_is_a_clean_shutdown(lab):
+    lab.edit({"nodes.gpu-1.memory": "14Gi"})
+    assert "gpu-1 will be shut down and started again" in lab.said("preview")
+    assert lab.up() == [("shutdown", "gpu-1"), ("start", "gpu-1")]
+    assert lab.gpus()["gpu-1"] == 2
+
+
+def test_a_node_with_fewer_gpus_than_declared_fails_the_deploy(lab):
+    lab.pve.guests.dead_cards = 1
+    lab.edit({"nodes.gpu-2.memory": "14Gi"})
+    assert "on gpu-2: nvidia-smi finds 1 of the 2 GPUs" in lab.said(*UP, fails=True)
+    lab.pve.guests.dead_cards = 0
+    power(lab.pve, GPU_2, "reboot")
+    lab.up()
+
+
+def test_a_new_driver_rolls_out_node_by_node(lab):
+    lab.edit({"nvidia.driver": 590})
+    assert "gpu-2 may be rebooted, for driver 590" in lab.said("preview")
+    lab.up()
+    for name in "gpu-1", "gpu-2":
+        assert lab.sh(name, "nvidia-smi --query-gpu=driver_version").split() == [DRIVERS["590"]] * 2
+    first_back = lab.sh("gpu-1", "stat -c %Y /run/nvidia-module")
+    assert first_back <= lab.sh("gpu-2", "stat -c %Y /var/lib/zerolab/driver")
+    with lab.edited("driver: 590", "driver: 590.99.01"):
+        assert f"offers driver {DRIVERS['590']} in place" in lab.said(*UP, fails=True)
+    lab.up()
+
+
+def test_certificates_renew(lab):
+    short = {"apiVersion": "kubeadm.k8s.io/v1beta4", "kind": "ClusterConfiguration"}
+    short |= {"kubernetesVersion": versions.KUBERNETES, "certificateValidityPeriod": "240h"}
+    renew = "kubeadm certs renew apiserver --config /tmp/short"
+    lab.sh("cp-1", f"echo '{json.dumps(short)}' >/tmp/short && {renew}")
+    served = "openssl s_client -connect 127.0.0.1:6443 </dev/null | openssl x509 -noout -checkend 30000000"
+    wait_until(lambda: lab.on("cp-1", "sh", "-c", served, status=None).returncode, "the short one")
+    assert lab.up("--refresh") == []
+    lab.sh("cp-1", served)
+    assert lab.changes("--refresh") == {}
+
+
+def test_adding_a_node_touches_no_other_and_removing_it_drains_it(lab):
+    lab.edit({"nodes.extra": {"host": "pve2", "address": "10.200.0.23", "disk": "30Gi"}})
+    lab.edit({"nodes.extra.cores": 2, "nodes.extra.memory": "12Gi"})
+    touched = {name for name in lab.changes() if "extra" not in name}
+    assert touched <= {"storage-export", "ai-training-quota", "lab-limits", "run-tiny"}
+    assert lab.up() == [("start", "extra")]
+    assert "extra" in lab.gpus()
+
+    lab.edit({"nodes.extra": None})
+    assert lab.up() == [("power cut", "extra"), ("destroy", "extra")]
+    assert "extra" not in lab.gpus()
+    events = lab.kubectl(
+        "get", "events", "-n", "default", "--field-selector=involvedObject.name=extra"
+    )
+    assert "NodeNotSchedulable" in events.stdout
+
+
+def test_a_vm_that_was_deleted_by_hand_is_rebuilt_and_rejoins(lab):
+    power(lab.pve, GPU_2, "stop")
+    lab.pve.guests.destroy(GPU_2)
+    del lab.pve.vms[GPU_2]
+    assert lab.up("--refresh") == [("start", "gpu-2")]
+    assert lab.gpus()["gpu-2"] == 2
+    assert lab.report("verify", "local")["ok"]
+
+
+def test_a_dead_machine_can_be_removed(lab):
+    power(lab.pve, GPU_2, "stop")
+    lab.edit({"nodes.gpu-2": None})
+    assert lab.up() == [("destroy", "gpu-2")]
+    assert list(lab.gpus()) == ["cp-1", "gpu-1"]
+
+
+def test_a_new_ssh_key_replaces_nothing_and_the_old_one_stops_working(lab):
+    old, lab.key = lab.key, lab.key.with_name("new-key")
+    subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", lab.key], check=True)
+    lab.pulumi(
+        "config", "set", "--secret", "zerolab:ssh_key", "--", lab.key.read_text(), secret=True
+    )
+    assert set(lab.changes().values()) == {"update"}
+    assert "started again, for the SSH key" in lab.said("preview")
+    assert {kind for kind, _ in lab.up()} == {"shutdown", "start"}
+    lab.on("gpu-1", "true")
+    new, lab.key = lab.key, old
+    lab.on("gpu-1", "true", status=255)
+    lab.key = new
+
+
+def test_the_lab_comes_back_by_itself_after_a_power_cut(lab):
+    for action in "stop", "start":
+        for vm_id, vm in lab.pve.vms.items():
+            if action == "stop" or vm.config["onboot"]:
+                power(lab.pve, vm_id, action)
+    assert lab.report("verify", "local", "--wait", "600")["ok"]
+    assert lab.changes("--refresh") == {}
+
+
+def test_destroy_keeps_the_machine_with_shared_and_the_next_up_reuses_it(lab):
+    checkpoints = f"cd {SHARED} && find runs/tiny/*/checkpoints -type f | sort | xargs sha256sum"
+    before = lab.sh("cp-1", checkpoints)
+    lab.pulumi("destroy", "--yes", "--exclude-protected")
+    assert list(lab.pve.vms) == [CP]
+    assert lab.up() == [("start", "gpu-1")]
+    assert before == lab.sh("cp-1", checkpoints) != ""
+    assert "tiny" in lab.zerolab("ls", "local", "runs").stdout
+
+
+def test_no_secret_is_in_the_state_or_in_what_was_printed(lab):
+    secrets = (min(lab.pve.tokens)[-36:], "PRIVATE KEY", "client-key-data")
+    texts = [*lab.printed, *(file.read_text() for file in lab.state.rglob("local*.json"))]
+    assert [secret for secret in secrets for text in texts if secret in text] == []
+
+
+def test_without_protection_destroy_leaves_nothing(lab):
+    lab.edit({"storage.protect": False})
+    lab.up()
+    lab.pulumi("destroy", "--yes")
+    assert (lab.pve.vms, lab.pve.mappings, lab.pve.hosts["pve1"].files) == ({}, {}, set())

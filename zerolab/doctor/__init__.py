@@ -1,0 +1,1 @@
+"""Read-only checks of Proxmox hosts against a plan. `pulumi preview` runs them too."""

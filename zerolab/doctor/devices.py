@@ -1,0 +1,99 @@
+"""The GPUs: that each is there, is that card, and can be passed through."""
+
+from zerolab.doctor.case import Case, Findings
+from zerolab.doctor.survey import Device
+from zerolab.lab.cards import BY_DEVICE_ID
+from zerolab.lab.problems import either
+from zerolab.plan.vms import Label, VmPlan
+
+# VFIO lets a device share its group with the bridges that lead to it.
+_PCI_BRIDGE = "0604"
+
+
+def check_iommu(case: Case) -> Findings:
+    for host, vms in case.hosts.items():
+        if not any(vm.devices for vm in vms):
+            continue
+        devices = case.survey.devices(host).values()
+        if all(device.group < 0 for device in devices):
+            yield (
+                "failed",
+                f"the IOMMU of {host} is off",
+                "turn on VT-d or AMD-Vi in its firmware; an Intel host with a kernel before 6.8 "
+                "also needs intel_iommu=on",
+            )
+            continue
+        for vm in vms:
+            for card in (device for device in devices if device.address in vm.devices):
+                beside = [
+                    f"{other.function} ({other.name})"
+                    for other in devices
+                    if other.group == card.group
+                    and other.address != card.address
+                    and not other.kind.startswith(_PCI_BRIDGE)
+                ]
+                if beside and card.function.endswith(".0"):
+                    yield (
+                        "failed",
+                        f"{card.address} on {host} shares IOMMU group {card.group} with "
+                        f"{', '.join(beside)}",
+                        "move the card to a slot on the CPU's own lanes, or turn on ACS in the "
+                        "firmware",
+                    )
+    yield "ok", "every card is alone in its IOMMU group", ""
+
+
+def check_gpus(case: Case) -> Findings:
+    for vm in case.vms:
+        if vm.devices:
+            yield from _check_cards(case, vm, case.survey.devices(vm.host))
+            yield from _check_holders(case, vm)
+    count = sum(case.plan.nodes[vm.name].room.gpus for vm in case.vms)
+    yield "ok", f"all {count} are the cards named, and no other VM holds them", ""
+
+
+def _check_cards(case: Case, vm: VmPlan, devices: dict[str, Device]) -> Findings:
+    node, path = case.plan.nodes[vm.name], f"nodes.{vm.name}.gpus"
+    assert node.card
+    gpus = [f"{device.address} ({device.name})" for device in devices.values() if device.is_gpu]
+    for address in node.pci:
+        device = devices.get(f"{address}.0")
+        if not (device and device.is_gpu):
+            what = f"is {device.name}, not an NVIDIA GPU" if device else "does not exist"
+            fix = f"use {either(gpus)}" if gpus else f"{vm.host} has no NVIDIA GPU"
+            yield "failed", f"{path}.pci: {address} on {vm.host} {what}", fix
+        elif (card := BY_DEVICE_ID.get(device.device)) != node.card:
+            message = f"{path}.model: {address} on {vm.host} is {device.name}, not {node.card.name}"
+            if card:
+                yield "failed", message, f"set model: {card.name}, or use {either(gpus)}"
+            else:
+                yield "warning", message, "zerolab does not know that card, and plans for this one"
+    switches = sorted(device.address for device in devices.values() if device.is_nvswitch)
+    if switches != sorted(set(vm.devices) - set(node.pci)):
+        yield (
+            "failed",
+            f"{path}.nvswitches: {vm.host} has {len(switches)} NVSwitches, which go with its cards",
+            f"set nvswitches: {switches}, on one node" if switches else "remove it",
+        )
+
+
+def _check_holders(case: Case, vm: VmPlan) -> Findings:
+    label = case.labels[vm.name]
+    for guest in case.survey.guests.values():
+        if guest.host != vm.host or guest == case.deployed.get(vm.name):
+            continue
+        taken = ", ".join(sorted(case.survey.held(guest) & set(vm.devices)))
+        if not taken or guest.config.get("template"):
+            continue
+        message = f"nodes.{vm.name}.gpus.pci: {guest} has {taken}"
+        if label.same_lab(guest.label):
+            yield "failed", message, "take it from that node and deploy; then give it to this one"
+        elif guest.running or guest.config.get("onboot"):
+            yield "failed", message, "remove it from that VM's hardware, or use another card"
+        else:
+            yield "warning", message, "that VM is stopped, and cannot start while the lab runs"
+    for name in map(vm.mapping, vm.devices):
+        mapping = case.survey.mappings.get(name)
+        if mapping and not label.same_lab(Label.read(mapping.get("description", ""))):
+            message = f"the PCI mapping {name} exists, and is not this lab's"
+            yield "failed", message, f"delete it, or set another nodes.{vm.name}.vm_id"
