@@ -3,7 +3,7 @@ UV_VERSION := 0.13.15
 UV := $(CACHE)/uv-$(UV_VERSION)/bin/uv
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
-.PHONY: demo demo-here demo-clean test test-cluster lint benchmark lock environment sandbox-host lab-setup
+.PHONY: demo demo-here demo-clean test test-cluster test-proxmox lint benchmark lock environment sandbox-host lab-setup
 
 demo: ## Deploys the `local` lab and trains on it. Linux, as root.
 	@demo/run.sh
@@ -18,13 +18,21 @@ demo-clean: environment ## Stops the demo's machines, and deletes their disks an
 	rm -rf .zerolab/state .zerolab/fetched
 
 test: environment
-	pytest --ignore tests/cluster
+	pytest --ignore tests/cluster --ignore tests/proxmox
 
 test-cluster: lab-setup ## Tests on real Pulumi and Kubernetes. Linux, as root.
+	@demo/prepare-host.sh gcc:build-essential
+	PYTHONPATH=tests python -m gpu_kit
 	pytest tests/cluster
+
+test-proxmox: lab-setup ## The real Proxmox provider against a fake whose VMs boot. Linux, as root.
+	@demo/prepare-host.sh gcc:build-essential
+	PYTHONPATH=tests python -m proxmox.guests
+	pytest tests/proxmox
 
 benchmark: lab-setup
 	python benchmarks/deploy.py
+	PYTHONPATH=tests python benchmarks/scale.py
 
 lint: environment
 	ruff check .

@@ -13,6 +13,7 @@ from pulumi import dynamic
 
 from zerolab import versions
 from zerolab.cache import kuberay_crd_files
+from zerolab.components.plain_errors import plain_errors
 from zerolab.errors import UnreachableError
 
 if TYPE_CHECKING:
@@ -43,6 +44,7 @@ class CrdsProvider(dynamic.ResourceProvider):
         keys = ("kubeconfig", "checksums", "drift")
         return dynamic.DiffResult(changes=any(_olds.get(key) != _news.get(key) for key in keys))
 
+    @plain_errors
     def read(self, id_: str, props: Properties) -> dynamic.ReadResult:
         kube = _connect(props)
         outs = {key: value for key, value in props.items() if key != "drift"}
@@ -56,6 +58,7 @@ class CrdsProvider(dynamic.ResourceProvider):
     def delete(self, _id: str, _props: Properties) -> None:
         """Leaves them: deleting a CRD deletes its objects in every namespace, ours or not."""
 
+    @plain_errors
     def _apply(self, props: Properties) -> Properties:
         from zerolab.kube import condition
 

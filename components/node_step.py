@@ -12,6 +12,7 @@ from typing import Any
 import pulumi
 from pulumi import dynamic
 
+from zerolab.components.plain_errors import plain_errors
 from zerolab.components.ssh import SCRIPTS, GoneError, ScriptError, Target, run_script
 
 _INPUTS = ("address", "connection", "private_key", "script", "values", "helper", "instance")
@@ -83,6 +84,7 @@ class NodeStepProvider(dynamic.ResourceProvider):
             delete_before_replace=True,
         )
 
+    @plain_errors
     def read(self, id_: str, props: Properties) -> dynamic.ReadResult:
         """Never answers that the step is gone, since Pulumi would then forget it."""
         outs = {key: value for key, value in props.items() if key != "drift"}
@@ -100,6 +102,7 @@ class NodeStepProvider(dynamic.ResourceProvider):
         inputs = {key: outs[key] for key in (*_INPUTS, "drift", "__provider") if key in outs}
         return dynamic.ReadResult(id_, outs, inputs=inputs)
 
+    @plain_errors
     def delete(self, _id: str, _props: Properties) -> None:
         if helper := _props.get("helper"):
             _run(helper, _props, "remove", _REMOVAL_S * 6)
@@ -108,6 +111,7 @@ class NodeStepProvider(dynamic.ResourceProvider):
         except GoneError as error:
             _warn(f"{_props['values']['NODE']} is left as it is: {error.message}")
 
+    @plain_errors
     def _apply(self, props: Properties, host_key: str | None) -> Properties:
         step = _pinned(props, host_key)
         values = props["values"]

@@ -11,6 +11,7 @@ from typing import Any
 import pulumi
 from pulumi import dynamic
 
+from zerolab.components.plain_errors import plain_errors
 from zerolab.errors import ZerolabError
 from zerolab.proxmox import ProxmoxApi
 
@@ -28,14 +29,12 @@ def _own_config(props: Properties) -> Properties:
     listed = (vm for vm in api.get("/cluster/resources", type="vm") if int(vm["vmid"]) == vm_id)
     host = next((vm["node"] for vm in listed), None)
     config = api.config(host, vm_id) if host else None
-    if not config or props["notes"] not in config.get("description", ""):
+    # In the preview of a new stack the notes are still unknown, and no VM can be its own.
+    notes = props["notes"]
+    if not (config and isinstance(notes, str) and notes in config.get("description", "")):
         what = f"({config.get('name')} on {host})" if config else "(the token cannot see it)"
-        raise _ForeignError(f"VM {vm_id} {what} was not created by this stack's state", _FORGET)
+        raise ZerolabError(f"VM {vm_id} {what} was not created by this stack's state", _FORGET)
     return config
-
-
-class _ForeignError(ZerolabError):
-    pass
 
 
 class _Guard(dynamic.ResourceProvider):
@@ -78,6 +77,7 @@ class VmSealProvider(_Guard):
             return {**props, "refusal": str(error)}
         return {**props, "refusal": ""}
 
+    @plain_errors
     def delete(self, _id: str, _props: Properties) -> None:
         # The provider would cut the power, and only then learn of the protection.
         if _own_config(_props).get("protection"):

@@ -91,7 +91,7 @@ class Vms(pulumi.ComponentResource):
             self.private_key,
             api_url(vm.address, jump_host),
             # Proxmox draws a new one for each new VM.
-            instance=created.network_devices.apply(lambda cards: str(cards[0].mac_address)),
+            instance=created.network_devices.apply(_mac_address),
             boot=fingerprint(restart_settings(lab, vm)),
             after=[seal],
         )
@@ -143,8 +143,14 @@ class Vms(pulumi.ComponentResource):
             comment=notes,
             maps=[entry],
             mediated_devices=device.mediated,
-            opts=self._options(depends_on=[claim]),
+            # For a new name, the provider would try to edit a mapping that does not exist.
+            opts=self._options(depends_on=[claim], replace_on_changes=["name"]),
         )
+
+
+def _mac_address(cards: Sequence["pve.outputs.VmLegacyNetworkDevice"] | None) -> str:
+    """A VM that is not ours may have none, and its seal has still to be declared."""
+    return str(cards[0].mac_address) if cards else ""
 
 
 def _refuse(refusal: str) -> None:

@@ -1,5 +1,7 @@
 #!/bin/bash
 # Installs what the sandbox needs of this computer, or says at once that it cannot run here.
+#
+#   prepare-host.sh [PROGRAM:PACKAGE]...
 set -euo pipefail
 
 here="train without a cluster: \`make demo-here\`, which runs \`zerolab train local demo --here\`"
@@ -12,7 +14,7 @@ elif ((EUID)); then
 fi
 
 missing=()
-for pair in debootstrap:debootstrap ip:iproute2 ssh:openssh-client; do
+for pair in debootstrap:debootstrap ip:iproute2 ssh:openssh-client "$@"; do
   command -v "${pair%:*}" >/dev/null || missing+=("${pair#*:}")
 done
 # Elsewhere, `zerolab sandbox` names what is missing.

@@ -5,7 +5,7 @@ cd "$(dirname "$0")/.."
 say() { printf '\n== [%d:%02d] %s\n' $((SECONDS / 60)) $((SECONDS % 60)) "$1"; }
 
 demo/prepare-host.sh
-say "1/5 Setting up. The first time: about 10 minutes, or 25 where Pulumi must be built. Later: seconds."
+say "1/5 Setting up. The first time: about 10 minutes, or 20 where Pulumi must be built. Later: seconds."
 make --no-print-directory --silent lab-setup
 
 mkdir -p .zerolab/state
@@ -36,7 +36,7 @@ if ! pulumi stack select local 2>/dev/null; then
 fi
 pulumi up --yes --skip-preview --config-file .zerolab/Pulumi.local.yaml
 
-say "4/5 zerolab verify (seconds)"
+say "4/5 zerolab verify (half a minute)"
 zerolab verify local --wait 90
 
 say "5/5 zerolab train: distilgpt2 on two ranks in two pods (about 3 minutes)"

@@ -4,11 +4,14 @@ import base64
 import gzip
 import json
 import re
+import shutil
 import subprocess
 from pathlib import Path
 
 import psutil
 import yaml
+from gpu_kit import gpu_kit
+from gpu_pods import assert_pods_see_only_their_gpus
 from lab_project import UP, wait_until
 
 DESTROY = ("destroy", "--yes", "--skip-preview")
@@ -72,18 +75,31 @@ def test_destroy_completes_once_storage_is_unprotected_and_keeps_the_files(lab):
         lab.on(machine, "test", "!", "-e", "/etc/kubernetes/kubelet.conf")
 
 
+def give_gpus(lab, machine, address, count):
+    sandbox = lab.folder / ".zerolab/sandbox/local"
+    (devices := sandbox / "machines" / machine / "dev").mkdir()
+    (devices / "stand-in-gpus").write_text(str(count))
+    shutil.copytree(gpu_kit(), sandbox / "exports" / address / "kit")
+    lab.on(machine, "cp", "-a", "/srv/kit/.", "/")
+
+
 def test_the_same_machines_as_ssh_hosts_and_then_as_a_cluster_that_exists(lab):
     nodes = {
         "cp-1": {"role": "control-plane", "address": "10.200.0.10"},
         "worker-1": {"address": "10.200.0.11", "cores": 2, "memory": "12Gi"},
     }
+    nodes["worker-1"]["gpus"] = {"model": "rtx-3090", "count": 4}
+    give_gpus(lab, "worker-1", "10.200.0.11", 4)
     ssh = {"user": "ops", "key_file": ".zerolab/sandbox/local/id_ed25519"}
     lab.add_stack("hosts", {"ssh": ssh, "nodes": nodes, "storage": {"protect": False}})
     with lab.edited("12Gi", "64Ti", "hosts"):
         assert "set nodes.worker-1.memory:" in lab.pulumi(*UP, stack="hosts", status=None).stdout
     lab.kill_up_during_kubeadm_init("hosts")  # this time kubeadm goes on, and the next up waits
     lab.pulumi(*UP, stack="hosts")
-    assert lab.report(*INSIDE, "verify", "hosts")["ok"]
+    assert_pods_see_only_their_gpus(lab, {"three": 3, "one": 1, "none": 0})
+    # NCCL cannot use a stand-in for the driver.
+    checks = lab.report(*INSIDE, "verify", "hosts", status=1)["checks"]
+    assert [check["name"] for check in checks if check["status"] != "ok"] == ["all-reduce"]
     assert "precious" in lab.zerolab(*INSIDE, "ls", "hosts").stdout
     assert "belongs to the lab zerolab/hosts" in lab.pulumi(*UP, status=None).stdout
 
@@ -96,7 +112,7 @@ def test_the_same_machines_as_ssh_hosts_and_then_as_a_cluster_that_exists(lab):
     quota, storage = {"cpu": 1, "memory": "8Gi", "gpus": 4}, {"nfs": f"10.200.0.10:{SHARED}"}
     lab.add_stack("existing", {"kubeconfig": "kubeconfig", "quota": quota, "storage": storage})
     lab.pulumi(*UP, stack="existing")
-    report = lab.report(*INSIDE, "verify", "existing")
+    report = lab.report(*INSIDE, "verify", "existing", status=1)
     assert "asks for 5 GPUs is refused: exceeded quota" in report["checks"][-1]["message"]
     lab.pulumi(*DESTROY, stack="existing")
 

@@ -161,6 +161,8 @@ def mapping(pve, _, id):
 @handles(f"PUT {MAPPING}/{{id}}")
 def update_mapping(pve, form, id):
     pve.require("/mapping/pci", "Mapping.Modify")
+    if id not in pve.mappings:
+        raise ApiError(f"update hardware mapping failed: pci ID '{id}' does not exist")
     for key in form.pop("delete", "").split(","):
         pve.mappings[id].pop(key, None)
     pve.mappings[id].update({k: int(v) if k == "mdev" else v for k, v in form.items()})

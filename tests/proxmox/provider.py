@@ -41,7 +41,7 @@ class ProxmoxProject(Project):
     def said(self, *arguments, fails=False):
         result = self.pulumi(*arguments, status=None)
         assert bool(result.returncode) == fails, result.stdout + result.stderr
-        assert "Traceback" not in result.stdout or "destroy" in arguments, result.stdout
+        assert "Traceback" not in result.stdout, result.stdout
         return result.stdout + result.stderr
 
     def writes(self, since=0):

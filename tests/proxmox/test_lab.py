@@ -16,6 +16,7 @@ import yaml
 from fake_proxmox import Cluster, serving
 from fake_proxmox.vms import power
 from gpu_kit import DRIVERS
+from gpu_pods import assert_pods_see_only_their_gpus
 from lab_project import UP, wait_until
 from labs import example_on, write_rows, write_tiny_model
 from proxmox.guests import SandboxGuests
@@ -87,8 +88,8 @@ def _lab_file(pve):
         "service_cidr": "172.29.0.0/20",
     }
     for name, node in lab["nodes"].items():
-        node |= {"address": f"10.200.0.{ADDRESSES[name]}", "cores": 2, "disk": "30Gi"}
-        node |= {"memory": "13Gi"} if "gpus" in node else {}
+        node.update(address=f"10.200.0.{ADDRESSES[name]}", cores=2, disk="30Gi")
+        node.update(memory="13Gi" if "gpus" in node else "4Gi")
     lab["nodes"]["gpu-1"]["scratch"] = "1Gi"
     lab["runs"] = {"tiny": {"model": "./tiny", "data": "rows.jsonl", **SETTINGS}}
     return lab
@@ -154,35 +155,10 @@ def test_guests_are_held_and_have_the_campus_settings(lab):
     assert "PROXY" not in lab.sh("cp-1", "cat /etc/kubernetes/manifests/*")
 
 
-def pod(lab, name, gpus, **options):
-    """Asks for every GPU by the variable, and for `gpus` of them by the quota."""
-    container = {
-        "name": name,
-        "image": versions.RAY_IMAGE,
-        "command": ["sleep", "infinity"],
-        "env": [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "all"}],
-        "resources": {
-            "requests": {"cpu": "10m"},
-            "limits": {"memory": "64Mi", "nvidia.com/gpu": str(gpus)},
-        },
-    }
-    spec = {"runtimeClassName": "nvidia", "terminationGracePeriodSeconds": 1}
-    overrides = json.dumps({"spec": {**spec, "containers": [container]}})
-    return lab.kubectl("run", name, "--image=a", f"--overrides={overrides}", **options)
-
-
 def test_pods_see_the_gpus_that_they_asked_for_and_a_fifth_is_refused(lab):
-    lab.edit({"quota": None})
+    lab.edit({"quota": {}})
     assert lab.up() == []
-    asked = {"two": 2, "one": 1, "another": 1, "none": 0}
-    for name, count in asked.items():
-        pod(lab, name, count)
-        lab.kubectl("wait", f"pod/{name}", "--for=condition=Ready", "--timeout=120s")
-    for name, count in asked.items():
-        devices = lab.kubectl("exec", name, "--", "ls", "/dev").stdout.split()
-        assert len({"nvidia0", "nvidia1"} & set(devices)) == count
-    assert "exceeded quota" in pod(lab, "fifth", 1, status=1).stderr
-    lab.kubectl("delete", "pods", *asked)
+    assert_pods_see_only_their_gpus(lab, {"two": 2, "one": 1, "another": 1, "none": 0})
 
 
 def test_verify_says_so_when_nccl_cannot_use_the_cards(lab):
@@ -248,7 +224,8 @@ def test_certificates_renew(lab):
     short |= {"kubernetesVersion": versions.KUBERNETES, "certificateValidityPeriod": "240h"}
     renew = "kubeadm certs renew apiserver --config /tmp/short"
     lab.sh("cp-1", f"echo '{json.dumps(short)}' >/tmp/short && {renew}")
-    served = "openssl s_client -connect 127.0.0.1:6443 </dev/null | openssl x509 -noout -checkend 30000000"
+    served = "openssl s_client -connect 127.0.0.1:6443 </dev/null"
+    served += " | openssl x509 -noout -checkend 30000000"
     wait_until(lambda: lab.on("cp-1", "sh", "-c", served, status=None).returncode, "the short one")
     assert lab.up("--refresh") == []
     lab.sh("cp-1", served)
