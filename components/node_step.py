@@ -16,6 +16,7 @@ from zerolab.components.plain_errors import plain_errors
 from zerolab.components.ssh import SCRIPTS, GoneError, ScriptError, Target, run_script
 
 _INPUTS = ("address", "connection", "private_key", "script", "values", "helper", "instance")
+_OUTPUTS = ("output", "host_key", "applied")
 # A VM with much pinned memory takes minutes to start.
 _BOOT_S = 600
 _REMOVAL_S = 10
@@ -99,7 +100,7 @@ class NodeStepProvider(dynamic.ResourceProvider):
                 raise
             # The same `pulumi up --refresh` must be able to start the VM, or to make it anew.
             outs["drift"] = f"unreachable: {error.message}"
-        inputs = {key: outs[key] for key in (*_INPUTS, "drift", "__provider") if key in outs}
+        inputs = {key: value for key, value in outs.items() if key not in _OUTPUTS}
         return dynamic.ReadResult(id_, outs, inputs=inputs)
 
     @plain_errors

@@ -18,6 +18,8 @@ _ALIAS = "zerolab-node"
 _SSH_FAILED = 255
 _REBOOTING = 75
 """What `reboot_and_run_again` in functions.sh exits with."""
+_FAILED = "== failed\n"
+"""What `fail` in functions.sh puts before its message."""
 _UNPACK = 'cd "$(mktemp -d /run/zerolab.XXXXXX)" && tar -xm && exec bash run-step.sh "$0"'
 _REMOTE = 'if [ "$(id -u)" = 0 ]; then exec "$@"; else exec sudo -n "$@"; fi'
 _TIMEOUT_S = {"apply": 3600, "remove": 600, "check": 40}
@@ -83,8 +85,11 @@ def run_script(
         host_key = Path(name, "known_hosts").read_text().split()[1:3]
     # Standard output may be a secret, so no message has it.
     if result.returncode:
-        tail = "\n".join(errors.splitlines()[-30:])
-        raise ScriptError(f"on {values.get('NODE', target.host)}: {tail}", result.returncode, tail)
+        log, _, message = errors.partition(_FAILED)
+        tail = "\n".join(log.splitlines()[-(10 if message else 30) :])
+        text = f"{message}\nIts last output before that:\n{tail}" if message and tail else ""
+        where = values.get("NODE", target.host)
+        raise ScriptError(f"on {where}: {text or message or tail}", result.returncode, tail)
     return result.stdout.decode(), " ".join(host_key)
 
 

@@ -30,7 +30,8 @@ def restart_settings(lab: Lab, vm: VmPlan) -> dict[str, Any]:
         ],
         "initialization": {
             "datastore_id": vm.disks[0].datastore,
-            "interface": "ide2",
+            # Under OVMF, a guest does not find an IDE drive in time for its first boot.
+            "interface": "scsi1",
             "upgrade": False,
             "dns": {"servers": network.dns} if network.dns else None,
             "ip_configs": [{"ipv4": {"address": address, "gateway": network.gateway}}],

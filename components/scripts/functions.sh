@@ -1,9 +1,9 @@
 # shellcheck shell=bash
 # What every step may use.
 
-# Stops with a message for the user.
+# Stops with a message for the user, which is shown before the log.
 fail() {
-  printf '%s\n' "$@" >&2
+  printf '%s\n' "== failed" "$@" | sed '/^$/d' >&2
   exit 1
 }
 

@@ -38,7 +38,7 @@ install_driver() {
   packages=("$driver_package" "nvidia-utils-$branch-server" "linux-modules-nvidia-$branch-server$FLAVOUR-$kernel$series")
   (($(on_the_bus 0x0680) == 0)) || packages+=("nvidia-fabricmanager-$branch")
   write "$ours" <<<installing
-  held_packages | xargs -r apt-mark unhold >&2
+  held_packages | xargs -r apt-mark unhold >/dev/null
   install_packages "${packages[@]}"
   write "$ours" <<<installed
 }
@@ -89,14 +89,14 @@ apply() {
       fail "it has driver $version, which zerolab did not install, and the lab has $DRIVER" "set nvidia.driver: ${version%%.*}, or remove that driver"
   else
     { is_pinned "$(installed_version "$driver_package")" && grep -qsx installed "$ours"; } || install_driver
-    held_packages | xargs -r apt-mark hold >&2
+    held_packages | xargs -r apt-mark hold >/dev/null
     load_driver
   fi
   found=$(loaded | wc -l)
   ((found >= GPUS)) || explain_missing_cards "$found"
   ((found == GPUS)) || fail "nvidia-smi finds $found GPUs, and the lab declares $GPUS" "declare them all in nodes.$NODE.gpus; quota.gpus can keep some out of use"
   install_toolkit
-  held_packages | xargs -r apt-mark hold >&2
+  held_packages | xargs -r apt-mark hold >/dev/null
 }
 
 check() {

@@ -12,7 +12,7 @@ install_kubernetes() {
 hold_packages() {
   local package
   for package in kubeadm kubelet kubectl kubernetes-cni containerd containerd.io runc; do
-    [[ -z $(installed_version "$package") ]] || apt-mark hold "$package" >&2
+    [[ -z $(installed_version "$package") ]] || apt-mark hold "$package" >/dev/null
   done
 }
 

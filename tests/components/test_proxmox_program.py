@@ -36,6 +36,7 @@ def test_every_vm_has_no_snippet_an_empty_drive_a_serial_port_and_no_wait(declar
     for vm in declare(example_on(pve)).of("VmLegacy").values():
         assert not [key for key in vm["initialization"] if key.endswith("FileId")]
         assert (vm["cdrom"]["fileId"], vm["bootOrders"]) == ("none", ["scsi0"])
+        assert vm["initialization"]["interface"].startswith("scsi")
         assert vm["serialDevices"] == [{"device": "socket"}]
         assert vm["agent"] == {"enabled": True, "waitForIp": {"disabled": True}}
 

@@ -50,7 +50,7 @@ VM_SETTINGS = {
     },
     "efidisk0": {"file": ANY, "format": "raw", "efitype": "2m|4m", "pre-enrolled-keys": FLAG},
     "ide[n]": {"file": ANY, "media": "cdrom"},
-    "scsi[n]": {**_DRIVE, "ssd": FLAG},
+    "scsi[n]": {**_DRIVE, "ssd": FLAG, "media": "cdrom"},
     "virtio[n]": _DRIVE,
 }
 _MAPPING = {"description": ANY, "map": ANY, "mdev": FLAG}

@@ -164,3 +164,8 @@ LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" fo
 def test_an_unreadable_file_is_refused(tmp_path, content, words):
     with pytest.raises(UsageError, match=words):
         plan_of(tmp_path, content)
+
+
+def test_a_key_written_with_dots_is_shown_nested(tmp_path):
+    [problem] = problems_of(tmp_path, "sandbox: {}\nstorage.protect: false")
+    assert problem.fix == "nest it: storage: {protect: ...}"

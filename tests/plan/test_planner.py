@@ -151,6 +151,12 @@ def test_what_cannot_run_is_refused(tmp_path, key, value, path, words):
     assert words in str(problem)
 
 
+def test_a_sandbox_with_one_node_named_is_offered_nodes_that_pass(tmp_path):
+    [problem] = problems_of(tmp_path, {"sandbox": {}, "nodes": {"cp-1": {"cores": 3}}})
+    nodes = json.loads(problem.fix.partition("start from ")[2])
+    assert list(plan_of(tmp_path, {"sandbox": {}, "nodes": nodes}).nodes) == ["cp-1", "worker-1"]
+
+
 def maybe(strategy):
     return st.none() | strategy
 

@@ -21,6 +21,9 @@ network: {config: disabled}
 apt: {preserve_sources_list: true}
 END
 echo "AuthorizedKeysFile .ssh/authorized_keys" >etc/ssh/sshd_config.d/00-cloud.conf
+# The stand-in images' first processes ignore SIGTERM, and would hold up each shutdown for 90 s.
+mkdir -p etc/systemd/system.conf.d
+printf '[Manager]\nDefaultTimeoutStopSec=8\n' >etc/systemd/system.conf.d/stand-in.conf
 # In a container, systemd passes over the disks of fstab.
 : >etc/fstab
 cat >etc/systemd/system/mount-disks.service <<END

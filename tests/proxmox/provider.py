@@ -40,7 +40,7 @@ class ProxmoxProject(Project):
 
     def said(self, *arguments, fails=False):
         result = self.pulumi(*arguments, status=None)
-        assert bool(result.returncode) == fails, result.stdout + result.stderr
+        assert bool(result.returncode) == fails, (result.stdout + result.stderr)[-6000:]
         assert "Traceback" not in result.stdout, result.stdout
         return result.stdout + result.stderr
 

@@ -91,7 +91,7 @@ def _lab_file(pve):
         node.update(address=f"10.200.0.{ADDRESSES[name]}", cores=2, disk="30Gi")
         node.update(memory="13Gi" if "gpus" in node else "4Gi")
     lab["nodes"]["gpu-1"]["scratch"] = "1Gi"
-    lab["runs"] = {"tiny": {"model": "./tiny", "data": "rows.jsonl", **SETTINGS}}
+    lab["runs"] = {"tiny": {"model": "./tiny", "data": "rows.jsonl", "workers": 2, **SETTINGS}}
     return lab
 
 
@@ -200,10 +200,11 @@ def test_a_reboot_is_announced_and_is_a_clean_shutdown(lab):
 def test_a_node_with_fewer_gpus_than_declared_fails_the_deploy(lab):
     lab.pve.guests.dead_cards = 1
     lab.edit({"nodes.gpu-2.memory": "14Gi"})
-    assert "on gpu-2: nvidia-smi finds 1 of the 2 GPUs" in lab.said(*UP, fails=True)
+    said = lab.said(*UP, fails=True)
     lab.pve.guests.dead_cards = 0
     power(lab.pve, GPU_2, "reboot")
     lab.up()
+    assert "on gpu-2: nvidia-smi finds 1 of the 2 GPUs" in said
 
 
 def test_a_new_driver_rolls_out_node_by_node(lab):
@@ -260,7 +261,7 @@ def test_a_vm_that_was_deleted_by_hand_is_rebuilt_and_rejoins(lab):
 
 def test_a_dead_machine_can_be_removed(lab):
     power(lab.pve, GPU_2, "stop")
-    lab.edit({"nodes.gpu-2": None})
+    lab.edit({"nodes.gpu-2": None, "runs.tiny.workers": 1})
     assert lab.up() == [("destroy", "gpu-2")]
     assert list(lab.gpus()) == ["cp-1", "gpu-1"]
 
@@ -268,9 +269,7 @@ def test_a_dead_machine_can_be_removed(lab):
 def test_a_new_ssh_key_replaces_nothing_and_the_old_one_stops_working(lab):
     old, lab.key = lab.key, lab.key.with_name("new-key")
     subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", lab.key], check=True)
-    lab.pulumi(
-        "config", "set", "--secret", "zerolab:ssh_key", "--", lab.key.read_text(), secret=True
-    )
+    lab.run("sh", "-c", 'pulumi config set -s local --secret zerolab:ssh_key <"$0"', lab.key)
     assert set(lab.changes().values()) == {"update"}
     assert "started again, for the SSH key" in lab.said("preview")
     assert {kind for kind, _ in lab.up()} == {"shutdown", "start"}

@@ -168,6 +168,7 @@ def test_vms_are_cloned_from_a_template_and_outlive_it(start, pve):
     vm = pve.vms[GPU_1]
     assert (vm.config["bios"], vm.config["machine"], len(vm.held)) == ("ovmf", "q35", 2)
     assert "size=100G" in vm.config["scsi0"] and "efidisk0" in vm.config
+    assert [key for key, value in vm.config.items() if "cloudinit" in str(value)] == ["scsi1"]
     assert "serial=zerolab-shared" in pve.vms[CP].config["virtio0"], json.dumps(pve.vms[CP].config)
     del pve.vms[9000]
     assert lab.changes() == lab.changes("--refresh") == {}

@@ -13,7 +13,7 @@ from zerolab.project.create import create_project
 _STACK = "lab"
 _PULUMI = """\
   pulumi login --local    # or the backend that you use
-  export PULUMI_CONFIG_PASSPHRASE=..."""
+  export PULUMI_CONFIG_PASSPHRASE=...    # choose one, and keep it"""
 
 
 def init(
@@ -72,6 +72,7 @@ To deploy its `local` lab on stand-in machines (Linux, as root):
   zerolab sandbox up
 {_PULUMI}
   pulumi stack init local && pulumi up
-  zerolab train local demo
+  zerolab verify local && zerolab train local demo
 
+To remove it: zerolab sandbox down --delete && pulumi stack rm local --force --preserve-config
 Or, with the [train] extra and no cluster: zerolab train local demo --here"""

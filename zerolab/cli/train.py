@@ -62,6 +62,8 @@ def train(
     elif state.status == "succeeded":
         out.print(f"Succeeded after {report['steps']} steps, with loss {report['loss'] or 0:.4f}.")
         out.print(f"Model: {report['model_path']}\nMetrics: {report['metrics_path']}")
+        if not here:
+            out.print(f"To copy the model here: zerolab get {word} {report['model_path']}")
     elif state.ended:
         out.print(f"{state.status.capitalize()} after {report['steps']} steps. {state.message}")
         out.print(f"Log: {report['log_path'] if here else f'zerolab logs {word} {state.ref.id}'}")

@@ -98,7 +98,7 @@ def _check_template(case: Case, vm: VmPlan, vm_id: int) -> Findings:
         return
     disks = [key for key in template.numbered("scsi", "virtio", "sata") if template.disk(key)]
     if disks != [INTERFACES["system"]] or "cloudinit" in template.config.get("ide0", ""):
-        fix = "give it one disk, on scsi0, and put its cloud-init drive on ide2"
+        fix = "give it one disk, on scsi0, and leave ide0 free"
         yield "failed", f"the template {vm_id} has the disks {', '.join(disks) or 'none'}", fix
         return
     store, size_gib = template.disk(disks[0]) or ("", 0)

@@ -43,7 +43,10 @@ def get(files: Files, source: str, target: str, force: bool, progress: Progress)
     """Like `cp -r`: into `target` if that is a folder or ends with a slash."""
     path = shared_path(source)
     if not (top := files.stat(path)):
-        raise UsageError(f"{path} does not exist", "see what does with `zerolab ls`")
+        raise UsageError(
+            f"{path} does not exist",
+            "`zerolab ls STACK` lists /shared; a run's results are under runs/",
+        )
     here = Path(target)
     if target.endswith("/") or here.is_dir():
         here /= top.name

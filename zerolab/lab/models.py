@@ -68,7 +68,10 @@ def resolve_models(lab: Lab, stack: Stack) -> tuple[dict[str, Model], list[Probl
                     lock.models[key] = _ask_hub(run)
                 models[name] = Model("hub", lock.models[key].revision, lock.models[key].config)
         except UnreachableError as error:
-            notes[run.model] = f"{run.model} is not locked, and was not checked: {error.message}"
+            notes[run.model] = (
+                f"{run.model} is not locked, so its runs cannot be submitted: {error.message}. "
+                "Check its spelling, HF_TOKEN and the connection."
+            )
         except ZerolabError as error:
             problems.append(Problem(f"runs.{name}.model", error.message, error.fix))
     if len(lock.models) > known:

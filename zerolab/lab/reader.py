@@ -157,6 +157,9 @@ def _key_advice(path: KeyPath) -> str:
     key = path[-1]
     if ":" in key:
         return f"put a space after the colon: {key.replace(':', ': ', 1)}"
+    if "." in key and key.partition(".")[0] in _keys(_section_at(path[:-1])):
+        *outer, last = key.split(".")
+        return f"nest it: {': {'.join([*outer, last])}: ...{'}' * len(outer)}"
     if key != key.strip():
         return "its line is indented with no-break spaces; use ordinary ones"
     if any(word in key.lower() for word in ("token", "password", "secret")):

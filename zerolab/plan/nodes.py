@@ -1,5 +1,6 @@
 """Machines: each one's size follows from its own entry alone."""
 
+import json
 import math
 from dataclasses import dataclass
 
@@ -21,12 +22,11 @@ _SYSTEM = {
 _USABLE = 31 / 32  # the kernel keeps the rest for its page tables
 
 # Sized for a two-core computer, since each stand-in machine reports all of the host's cores.
-_SANDBOX_NODES = {
-    "cp-1": Node.model_validate(
-        {"role": "control-plane", "training": True, "cores": 2, "memory": "14Gi"}
-    ),
-    "worker-1": Node.model_validate({"cores": 2, "memory": "13Gi"}),
+_SANDBOX = {
+    "cp-1": {"role": "control-plane", "training": True, "cores": 2, "memory": "14Gi"},
+    "worker-1": {"cores": 2, "memory": "13Gi"},
 }
+_SANDBOX_NODES = {name: Node.model_validate(entry) for name, entry in _SANDBOX.items()}
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ def plan_nodes(lab: Lab, source: str, findings: Findings) -> dict[str, NodePlan]
     for name, node in entries.items():
         _check_entry(name, node, source, findings)
     if source in ("proxmox", "ssh", "sandbox"):
-        _check_roles(nodes, findings)
+        _check_roles(nodes, source, findings)
     return nodes
 
 
@@ -143,14 +143,17 @@ def _check_entry(name: str, node: Node, source: str, findings: Findings) -> None
         findings.problem(f"{path}.gpus.count", message, "remove count")
 
 
-def _check_roles(nodes: dict[str, NodePlan], findings: Findings) -> None:
+def _check_roles(nodes: dict[str, NodePlan], source: str, findings: Findings) -> None:
     for role in "control-plane", "storage":
         holders = [name for name, node in nodes.items() if node.role == role]
         for name in holders[1:]:
             message = f"{holders[0]} is the {role} node already, and a lab has one"
             findings.problem(f"nodes.{name}.role", message, "make this one a worker")
     if not any(node.role == "control-plane" for node in nodes.values()):
-        findings.problem("nodes", "there is no control plane", "give one node role: control-plane")
+        fix = "give one node role: control-plane"
+        if source == "sandbox":
+            fix = f"`nodes` replaces the sandbox's own two, so start from {json.dumps(_SANDBOX)}"
+        findings.problem("nodes", "there is no control plane", fix)
     elif not any(node.training for node in nodes.values()):
         fix = "add a worker, or set training: true on the control plane"
         findings.problem("nodes", "no node takes training pods", fix)
