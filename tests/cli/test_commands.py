@@ -41,7 +41,7 @@ def test_plan_takes_a_name_and_says_that_memory_was_not_checked(monkeypatch):
     result = zerolab("plan", "four-gpus")
     assert result.exit_code == 0
     assert "64 = 4 workers x 4 micro_batch x 4 accumulation" in result.stdout
-    assert "memory were not checked" in result.stdout
+    assert "memory was not checked" in result.stdout
 
 
 def test_an_invalid_lab_exits_1_in_words_and_in_json(tmp_path):

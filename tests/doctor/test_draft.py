@@ -11,7 +11,7 @@ from zerolab.cli.main import app
 
 @pytest.fixture
 def init(pve, tmp_path):
-    def run(*options, code=0):
+    def run(*options, code=0, grant=False):
         arguments = ["init", str(tmp_path / "new"), "--from-proxmox", f"{pve.endpoint}/#v1:0:18"]
         result = CliRunner().invoke(app, [*arguments, "--ca-file", str(pve.ca_file), *options])
         assert result.exit_code == code, result.output
@@ -19,6 +19,8 @@ def init(pve, tmp_path):
             assert not (tmp_path / "new").exists()
             return result.output
         file = tmp_path / "new/stacks/Pulumi.lab.yaml"
+        if grant:
+            pve.run_pveum(CliRunner().invoke(app, ["doctor", str(file)]).stdout)
         checked = CliRunner().invoke(app, ["doctor", str(file)])
         assert checked.exit_code == 0, checked.output
         return yaml.safe_load(file.read_text())["config"]["zerolab:lab"], result.output
@@ -49,6 +51,19 @@ def test_it_fits_a_small_host_and_says_what_it_left_out(init, pve):
         assert words in printed
 
 
+def test_a_token_that_only_reads_is_enough_and_the_doctor_asks_for_the_rest(init, pve):
+    pve.grants = {"/": {f"{kind}.Audit" for kind in ("Sys", "VM", "SDN", "Datastore", "Mapping")}}
+    assert len(init(grant=True)[0]["nodes"]) == 3
+
+
+def test_hosts_with_unlike_datastores_each_use_their_own(init, pve):
+    stores = pve.hosts["pve2"].datastores
+    stores["local-zfs"] = stores.pop("local-lvm")
+    assert [node.get("datastore") for node in init()[0]["nodes"].values()] == [
+        *(None, None, "local-zfs")
+    ]
+
+
 def test_an_hgx_board_comes_with_its_switches(init, pve):
     switch = device("0000:c4:00.0", "068000", "10de:1af1", 70, "NVSwitch")
     pve.hosts = {"pve1": Host("192.0.2.2", [*gpu(1, "20b2", "A100"), switch])}
@@ -62,5 +77,6 @@ def test_hosts_in_the_usual_range_of_services_get_another_one(init, pve):
 
 def test_nothing_is_written_when_it_cannot_be_drafted(init, pve):
     assert "too few free addresses" in init("--first-address", "192.0.2.254", code=2)
+    assert "is outside 192.0.2.0/24" in init("--first-address", "198.51.100.9", code=2)
     pve.grants = {}
     assert "PVEAuditor" in init(code=1)

@@ -75,6 +75,7 @@ FAULTS = {
     "no card": (host(devices=[*gpu(1), *gpu(3)]), "gpus", "0000:03:00 (GA102"),
     "not a gpu": (host(devices=[*gpu(1), {**DISK, "id": "0000:02:00.0"}]), "gpus", "is NVMe SSD"),
     "other card": (host(devices=[*gpu(1), *gpu(2, "2684", "4090")]), "gpus", "model: rtx-4090"),
+    "old card": (host(devices=[*gpu(1), *gpu(2, "1b06", "1080 Ti")]), "gpus", "too old"),
     "switches": (host(devices=[*gpu(1), *gpu(2), SWITCH]), "gpus", "nvswitches: ['0000:c4:00']"),
     "held": (guest(hostpci0="01:00.0,pcie=1"), "gpus", "VM 300 (x) on pve1 has 0000:01:00"),
     "held by mapping": (mapped_holder, "gpus", "has 0000:02:00"),
@@ -118,8 +119,10 @@ def test_faults_come_all_at_once(doctor, pve):
     ("plant", "name", "expected"),
     [
         (guest(status="stopped", hostpci0="01:00"), "gpus", "cannot start while the lab runs"),
-        (host(devices=[*gpu(1), *gpu(2, "2f00", "A new card")]), "gpus", "does not know"),
+        (host(devices=[*gpu(1), *gpu(2, "2f00", "A new card")]), "gpus", "planned for as rtx-3090"),
         (lambda pve: setattr(pve.hosts["pve1"], "threads", 10), "cores", "11 cores in all"),
+        (lambda pve: setattr(pve, "gateway", "192.0.2.254"), "bridge", "vmbr0 has 192.0.2.254"),
+        (host(address="198.51.100.3"), "bridge", "vmbr0 is on 198.51.100.0/24"),
     ],
 )
 def test_what_would_not_fail_the_deploy_is_a_warning(doctor, pve, plant, name, expected):
@@ -133,6 +136,22 @@ def test_a_shared_datastore_must_hold_the_disks_of_all_hosts(doctor, pve):
     for each in pve.hosts.values():
         each.datastores["local-lvm"] |= {"shared": 1, "avail": 700 * GIB}
     assert "740Gi more of local-lvm, which" in words(doctor(example_on(pve))[1], "storage")
+
+
+def test_one_command_adds_both_content_kinds(doctor, pve):
+    store("local", content="iso")(pve)
+    fixes = words(doctor(example_on(pve, nodes__cp_1__datastore="local"))[1], "storage")
+    assert fixes.count("pvesm set") == fixes.count("--content iso,images,import`") == 2
+
+
+def test_no_grant_is_asked_for_a_misspelt_datastore(doctor, pve):
+    pve.grants["/storage/local-lmv"] = {"Datastore.Audit"}
+    [check] = doctor(
+        example_on(
+            pve, proxmox__datastore="local-lmv", nodes__gpu_2__host="pve1", nodes__gpu_2__gpus=None
+        )
+    )[1]
+    assert check["fix"] == "did you mean local-lvm?"
 
 
 def test_an_mtu_above_the_bridges_is_refused(doctor, pve):

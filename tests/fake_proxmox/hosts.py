@@ -77,7 +77,7 @@ def bridges(pve, _, node):
     return [
         {"iface": name, "type": "bridge", "active": 1, **usual, **settings}
         for name, settings in host.bridges.items()
-        if "SDN.Use" in pve.privileges(f"/sdn/zones/localnetwork/{name}")
+        if {"SDN.Use", "SDN.Audit"} & pve.privileges(f"/sdn/zones/localnetwork/{name}")
     ]
 
 

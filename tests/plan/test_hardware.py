@@ -102,3 +102,10 @@ def test_the_driver_the_image_and_torch_agree_on_cuda():
     major, minor = re.search(r"cuda-toolkit==(\d+)\.(\d+)", ENVIRONMENT_LOCK.read_text()).groups()
     assert versions.RAY_IMAGE.endswith(f"-cu{major}{minor}")
     assert int(versions.NVIDIA_DRIVER) >= {"13": 580}[major]
+
+
+def test_a_card_may_be_given_as_nvidia_smi_prints_it(tmp_path):
+    name = "NVIDIA RTX PRO 6000 Blackwell Max-Q Workstation Edition"
+    gpus = {"model": name, "pci": "00000000:0A:00.0, 00000000:0B:00.0"}
+    node = plan_of(tmp_path, edited(example(), {"nodes.gpu-1.gpus": gpus})).nodes["gpu-1"]
+    assert (node.card.name, node.pci) == ("rtx-pro-6000", ("0000:0a:00", "0000:0b:00"))

@@ -27,8 +27,12 @@ def env(
     from zerolab.doctor.examine import proxmox_ca
     from zerolab.tools import pulumi
 
-    variables = pulumi.environment()
+    # First, so that a lab file with a problem still leaves the shell its Pulumi.
+    _export(pulumi.environment())
     if stack and (settings := load_plan(found := find_stack(stack)).lab.proxmox):
-        variables |= pulumi.trusting(proxmox_ca(settings, found))
+        _export(pulumi.trusting(proxmox_ca(settings, found)))
+
+
+def _export(variables: dict[str, str]) -> None:
     for name, value in variables.items():
         print(f"export {name}={shlex.quote(value)}")

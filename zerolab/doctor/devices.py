@@ -62,12 +62,15 @@ def _check_cards(case: Case, vm: VmPlan, devices: dict[str, Device]) -> Findings
             what = f"is {device.name}, not an NVIDIA GPU" if device else "does not exist"
             fix = f"use {either(gpus)}" if gpus else f"{vm.host} has no NVIDIA GPU"
             yield "failed", f"{path}.pci: {address} on {vm.host} {what}", fix
-        elif (card := BY_DEVICE_ID.get(device.device)) != node.card:
+        elif device.device not in node.card.device_ids:
             message = f"{path}.model: {address} on {vm.host} is {device.name}, not {node.card.name}"
-            if card:
-                yield "failed", message, f"set model: {card.name}, or use {either(gpus)}"
+            if card := BY_DEVICE_ID.get(device.device):
+                yield "failed", message, f"set model: {card.name}; a node's cards are all alike"
+            elif device.is_before_turing:
+                yield "failed", message, "take it out of the lab: it is too old for CUDA 13"
             else:
-                yield "warning", message, "zerolab does not know that card, and plans for this one"
+                fix = f"it is not in zerolab's table, and is planned for as {node.card.name}"
+                yield "warning", message, fix
     switches = sorted(device.address for device in devices.values() if device.is_nvswitch)
     if switches != sorted(set(vm.devices) - set(node.pci)):
         yield (

@@ -1,7 +1,11 @@
 """The hosts: their version, their bridge, and their memory and cores against the VMs."""
 
+from ipaddress import IPv4Interface
+
 from zerolab.doctor.case import Case, Findings
+from zerolab.doctor.survey import Record
 from zerolab.lab.problems import suggest
+from zerolab.lab.schema import Network
 from zerolab.lab.units import GIB, MIB, format_size
 
 # The first that imports a disk image through the API.
@@ -45,7 +49,22 @@ def check_bridge(case: Case) -> Findings:
             most = bridge.get("mtu", _USUAL_MTU)
             message = f"network.mtu: {mtu} is more than the {most} of {name} on {host}"
             yield "failed", message, f"use {most}, or raise the bridge's"
+        elif not all(map(case.kept, case.hosts[host])):
+            yield from _check_subnet(case.plan.lab.network, bridge)
     yield "ok", f"{name} is on every host", ""
+
+
+def _check_subnet(network: Network, bridge: Record) -> Findings:
+    """One bridge can carry several subnets, so these are only warnings, and only for new VMs."""
+    if network.vlan or not bridge.get("cidr"):
+        return
+    name, subnet = bridge["iface"], str(IPv4Interface(bridge["cidr"]).network)
+    if subnet != network.cidr:
+        message = f"network.cidr is {network.cidr}, and {name} is on {subnet}"
+        yield "warning", message, "check it, and whether it needs network.vlan"
+    elif bridge.get("gateway") not in (None, network.gateway):
+        message = f"network.gateway is {network.gateway}, and {name} has {bridge['gateway']}"
+        yield "warning", message, "check it"
 
 
 def check_memory(case: Case) -> Findings:
@@ -64,8 +83,9 @@ def check_memory(case: Case) -> Findings:
         if wanted > room:
             yield (
                 "failed" if wanted > held else "warning",
-                f"{', '.join(vm.name for vm in vms)} need {format_size(wanted)} on {host}, which "
-                f"has {room // GIB}Gi left beside itself and {others // GIB}Gi of other guests",
+                f"{host} has {room // GIB}Gi for the lab, after {others // GIB}Gi of other guests "
+                f"and 2Gi for itself; the plan puts {format_size(wanted)} there, "
+                f"in {', '.join(vm.name for vm in vms)}",
                 f"lower those nodes' memory by {format_size(wanted - room)} in all, "
                 "or stop other guests",
             )

@@ -29,6 +29,8 @@ def check_privileges(case: Case) -> Findings:
 
     lacking: dict[tuple[str, str], set[str]] = defaultdict(set)
     for path, grant_path, role in dict.fromkeys(_needs(case)):
+        if _is_misspelt(case, path):
+            continue
         if missing := set(roles[role]) - survey.privileges(path):
             lacking[grant_path, role] |= missing
     if lacking:
@@ -40,6 +42,14 @@ def check_privileges(case: Case) -> Findings:
         message = "the token cannot see other VMs, so their memory and GPUs are not counted"
         yield "warning", message, "grant it VM.Audit on /vms"
     yield "ok", "the token has what the deploy needs", ""
+
+
+def _is_misspelt(case: Case, path: str) -> bool:
+    """A datastore that the token would see if it existed. That is the storage check's to say."""
+    kind, _, name = path[1:].partition("/")
+    if kind != "storage" or "Datastore.Audit" not in case.survey.privileges(path):
+        return False
+    return not any(name in case.survey.datastores(host) for host in case.hosts)
 
 
 def _needs(case: Case) -> Iterator[tuple[str, str, str]]:

@@ -10,7 +10,6 @@ from zerolab.plan.vms import INTERFACES, VmPlan
 from zerolab.proxmox import RefusedError
 
 _IMAGE_GIB = 1
-_KEYS = {"system": "datastore", "shared": "shared_datastore", "scratch": "scratch_datastore"}
 
 
 def check_storage(case: Case) -> Findings:
@@ -19,20 +18,19 @@ def check_storage(case: Case) -> Findings:
     free_gib = {}
     for host, vms in case.hosts.items():
         stores = case.survey.datastores(host)
-        for (key, name, content), gib in _uses(case, vms).items():
+        for (key, name, content), gib in (uses := _uses(case, vms)).items():
             if not (store := stores.get(name)):
                 fit = [other for other in stores if content in stores[other]["content"].split(",")]
                 fix = suggest(name, fit) if fit else "create it, or grant Datastore.Audit on it"
-                yield "failed", f"proxmox.{key}: {host} shows this token no datastore {name}", fix
+                yield "failed", f"{key}: {host} shows this token no datastore {name}", fix
             elif not store.get("active"):
                 yield "failed", f"{name} is not active on {host}", "see `pvesm status` there"
             elif content not in store["content"].split(","):
-                yield (
-                    "failed",
-                    f"{name} does not take the content kind {content}",
-                    f"run `pvesm set {name} --content {store['content']},{content}`, "
-                    f"or name another in proxmox.{key}",
-                )
+                # The command gives the whole list, so each one names all that the lab needs.
+                needed = (kind for _, other, kind in uses if other == name)
+                kinds = ",".join(dict.fromkeys([*store["content"].split(","), *needed]))
+                fix = f"run `pvesm set {name} --content {kinds}`, or name another in {key}"
+                yield "failed", f"{name} does not take the content kind {content}", fix
             else:
                 place = (name, "" if store.get("shared") else f" on {host}")
                 wanted_gib[place] += gib
@@ -54,10 +52,13 @@ def _uses(case: Case, vms: list[VmPlan]) -> Counter[tuple[str, str, str]]:
         guest = case.kept(vm)
         for disk in vm.disks:
             _, have_gib = (guest and guest.disk(disk.interface)) or ("", 0)
-            key = _KEYS[disk.purpose] if disk.datastore != case.settings.datastore else "datastore"
+            key = f"proxmox.{disk.purpose}_datastore"
+            if disk.datastore == vm.disks[0].datastore:
+                own = case.plan.lab.nodes[vm.name].datastore
+                key = f"nodes.{vm.name}.datastore" if own else "proxmox.datastore"
             uses[key, disk.datastore, "images"] += max(disk.size_gib - have_gib, 0)
         if isinstance(vm.origin, Image):
-            images = ("image_datastore", case.settings.image_datastore, "import")
+            images = ("proxmox.image_datastore", case.settings.image_datastore, "import")
             uses[images] = max(uses[images], 0 if guest else _IMAGE_GIB)
     return uses
 

@@ -12,6 +12,8 @@ from zerolab.proxmox import ProxmoxApi, options
 Record = dict[str, Any]
 
 NVIDIA = "10de"
+_FIRST_TURING = 0x1E00
+"""The device ids of NVIDIA's GPUs rise with their generation."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,10 @@ class Device:
     @property
     def is_gpu(self) -> bool:
         return self.vendor == NVIDIA and self.kind.startswith("03") and self.function[-1] == "0"
+
+    @property
+    def is_before_turing(self) -> bool:
+        return int(self.device, 16) < _FIRST_TURING
 
     @property
     def is_nvswitch(self) -> bool:

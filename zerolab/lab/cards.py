@@ -26,7 +26,14 @@ class Card:
 
 _DEVICE_IDS = {
     70: {"v100-16gb": "1db1 1db2 1db3 1db4 1df5", "v100-32gb": "1db5 1db6 1db7 1db8 1df6"},
-    75: {"rtx-2080-ti": "1e04 1e07", "titan-rtx": "1e02", "rtx-8000": "1e30 1e78", "t4": "1eb8"},
+    75: {
+        "rtx-2080-ti": "1e04 1e07",
+        "titan-rtx": "1e02",
+        "t4": "1eb8",
+        # These two share their ids. The smaller comes last, and so is the one that is guessed.
+        "rtx-8000": "1e30 1e78",
+        "rtx-6000": "1e30 1e78",
+    },
     80: {"a30": "20b7", "a100-40gb": "20b0 20b1 20f1", "a100-80gb": "20b2 20b5"},
     86: {
         "rtx-3060": "2487 2501 2503 2504 2509 2544",
@@ -55,7 +62,7 @@ _DEVICE_IDS = {
     },
     90: {"h100-80gb": "2330 2331", "h100-nvl": "2321", "h200": "2335", "h200-nvl": "233b"},
     100: {"b200": "2901"},
-    120: {"rtx-5080": "2c02", "rtx-5090": "2b85"},
+    120: {"rtx-5080": "2c02", "rtx-5090": "2b85", "rtx-pro-6000": "2bb1 2bb4 2bb5"},
 }
 CARDS = {
     name: Card(name, capability, tuple(ids.split()))
@@ -64,7 +71,9 @@ CARDS = {
 }
 BY_DEVICE_ID = {device: card for card in CARDS.values() for device in card.device_ids}
 
-_DECORATION = re.compile(r"nvidia|geforce|tesla|quadro|generation|pcie|sxm\d?|hbm\de?|[^a-z0-9]")
+_DECORATION = re.compile(
+    r"nvidia|geforce|tesla|quadro|generation|blackwell|workstation|server|edition|max-q|pcie|sxm\d?|hbm\de?|[^a-z0-9]"
+)
 _BY_KEY = {_DECORATION.sub("", name): name for name in CARDS} | {"h100": "h100-80gb"}
 
 

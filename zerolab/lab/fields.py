@@ -72,7 +72,9 @@ def _subnet(value: str) -> str:
 
 
 def _pci(value: str) -> str:
-    if match := re.fullmatch(r"([0-9a-f]{4}:)?([0-9a-f]{2}:[0-9a-f]{2})(\.0)?", value.lower()):
+    if match := re.fullmatch(
+        r"(?:(?:0000)?([0-9a-f]{4}:))?([0-9a-f]{2}:[0-9a-f]{2})(\.0)?", value.lower()
+    ):
         return f"{match[1] or '0000:'}{match[2]}"
     raise BadValueError(f"{value!r} is not a GPU's PCI address", 'write it like "0000:01:00"')
 

@@ -138,8 +138,9 @@ class Node(Section):
     disk_bytes: SizeBytes | None = Field(default=None, alias="disk")
     scratch_bytes: SizeBytes | None = Field(default=None, alias="scratch")
     vm_id: VmId | None = None
+    datastore: Identifier | None = None
     template: VmId | None = None
-    """In place of `proxmox.template`."""
+    """Like `datastore`, in place of the one under `proxmox`."""
     training: Flag | None = None
     """Whether training pods run here: on workers, and on a control plane that has GPUs."""
 

@@ -120,7 +120,12 @@ def _check_entry(name: str, node: Node, source: str, findings: Findings) -> None
         findings.problem(f"{path}.host", "is missing", "name the Proxmox host that runs this VM")
     if source in ("proxmox", "ssh") and not node.address:
         findings.problem(f"{path}.address", "is missing", "give the machine's static IPv4 address")
-    for key, value in ("scratch", node.scratch_bytes), ("template", node.template):
+    only_vms = {
+        "scratch": node.scratch_bytes,
+        "datastore": node.datastore,
+        "template": node.template,
+    }
+    for key, value in only_vms.items():
         if value and source != "proxmox":
             findings.problem(f"{path}.{key}", "applies only to Proxmox VMs", "remove it")
     if source == "sandbox" and node.address:

@@ -17,7 +17,7 @@ from zerolab.plan.runtime import Runtime, plan_runtime
 from zerolab.plan.storage import StoragePlan, plan_storage
 from zerolab.plan.vms import VmPlan, plan_vms
 
-MEMORY_NOTE = "GPU and host memory were not checked against the models."
+MEMORY_NOTE = "The models' memory was not checked: a run may need more than its pods have."
 
 
 @dataclass(frozen=True)

@@ -156,7 +156,11 @@ def _vm(
         cores=node.cores,
         memory_mib=node.memory_bytes // MIB,
         disks=tuple(
-            Disk(purpose, datastore or proxmox.datastore, math.ceil(size_bytes / GIB))
+            Disk(
+                purpose,
+                datastore or entry.datastore or proxmox.datastore,
+                math.ceil(size_bytes / GIB),
+            )
             for purpose, datastore, size_bytes in wanted
             if size_bytes
         ),

@@ -88,7 +88,10 @@ def _draft(settings: Proxmox, survey: Survey, first_address: str | None) -> tupl
         f"Check that {nodes['cp-1']['address']} to {[*nodes.values()][-1]['address']} are free "
         "and outside any DHCP pool. Proxmox knows only its own hosts and VMs."
     )
-    datastore = _datastore(survey, used)
+    datastore = _datastore(survey, control)
+    for node in nodes.values():
+        if (own := _datastore(survey, node["host"])) != datastore:
+            node["datastore"] = own
     lab: dict[str, Any] = {
         "proxmox": {
             **settings.model_dump(exclude_defaults=True),
@@ -120,7 +123,8 @@ def _free_gpus(survey: Survey, host: str, notes: list[str]) -> Iterator[dict[str
         if device.address in holders:
             notes.append(f"{place} is left out: {holders[device.address]} has it.")
         elif not (card and card.since_turing):
-            why = "too old for CUDA 13" if card else "not in zerolab's table of cards"
+            why = "not in zerolab's table of cards; to use it, name the nearest one"
+            why = "too old for CUDA 13" if device.is_before_turing else why
             notes.append(f"{place} is left out: {device.name!r} is {why}.")
         else:
             by_card.setdefault(card.name, []).append(device)
@@ -141,17 +145,14 @@ def _bridge(survey: Survey, hosts: list[str]) -> Record:
     )
 
 
-def _datastore(survey: Survey, hosts: list[str]) -> str:
-    def room(name: str) -> int:
-        stores = (survey.datastores(host).get(name, {}) for host in hosts)
-        usable = ((s, "images" in s.get("content", "").split(",")) for s in stores)
-        return min(int(store.get("avail", 0)) * takes_disks for store, takes_disks in usable)
-
-    best = max(survey.datastores(hosts[0]), key=room, default="")
-    if not room(best):
-        message = f"the token sees no datastore for VM disks on all of {', '.join(hosts)}"
+def _datastore(survey: Survey, host: str) -> str:
+    """The one with the most room for disks."""
+    stores = survey.datastores(host)
+    usable = [name for name in stores if "images" in stores[name]["content"].split(",")]
+    if not usable:
+        message = f"the token sees no datastore for VM disks on {host}"
         raise ZerolabError(message, "add one, or grant the token PVEAuditor on /")
-    return str(best)
+    return max(usable, key=lambda name: int(stores[name].get("avail", 0)))
 
 
 def _free_addresses(
@@ -167,6 +168,11 @@ def _free_addresses(
         )
     except ValueError:
         raise UsageError(f"--first-address: {first!r} is not an IPv4 address") from None
+    if start not in subnet:
+        raise UsageError(
+            f"--first-address: {start} is outside {subnet}, which the hosts' bridge is on",
+            "for VMs on another subnet or VLAN, leave it out, and edit the file afterwards",
+        )
     for address in map(IPv4Address, itertools.count(int(start))):
         if not subnet.network_address < address < subnet.broadcast_address:
             raise UsageError(

@@ -182,7 +182,7 @@ def ask(stack: Stack, *arguments: str) -> str:
     if result.returncode:
         raise UnreachableError(
             f"Pulumi could not read the stack {stack.name}: {result.stderr.strip()}",
-            f"if it is new, run `pulumi stack init {stack.name} && pulumi up`; if it is deployed, "
-            "use the same backend and passphrase (those of `make demo` are in .zerolab/env)",
+            "log in to its backend, and export PULUMI_CONFIG_PASSPHRASE (after `make demo`: "
+            f"`. .zerolab/env`); if it is new, run `pulumi stack init {stack.name}`",
         )
     return result.stdout
