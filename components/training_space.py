@@ -58,7 +58,9 @@ class TrainingSpace(pulumi.ComponentResource):
                 "accessModes": source["accessModes"],
                 "resources": {"requests": _NOMINAL_SIZE},
             }
-            body = manifest("v1", "PersistentVolumeClaim", claim, spec=spec)
+            # Pulumi would warn that it has no storage class. The file pod waits for it anyway.
+            metadata = {"annotations": {"pulumi.com/skipAwait": "true"}}
+            body = manifest("v1", "PersistentVolumeClaim", claim, metadata=metadata, spec=spec)
             declare(self, body, self.namespace, deleted_with=self.namespace.resource)
         quota = manifest("v1", "ResourceQuota", QUOTA, spec={"hard": plan.quota.as_quota()})
         self.quota = declare(self, quota, self.namespace)

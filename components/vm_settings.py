@@ -101,4 +101,6 @@ def ignored_changes(vm: VmPlan) -> list[str]:
     # The provider never reads speed limits back, and `disks[*]` has no effect.
     speeds = [f"disks[{index}].speed" for index in range(len(vm.disks))]
     # Another image or template is for new VMs only.
-    return [*speeds, "disks[0].importFrom", "clone"]
+    for_new_vms = ["disks[0].importFrom", "clone"]
+    # Only root may set QEMU's arguments, as for a wider PCI window, or take them away.
+    return [*speeds, *for_new_vms, "kvmArguments"]

@@ -1,13 +1,19 @@
 # shellcheck shell=bash
 # The control plane's side of a worker's joining and leaving.
 
+forget_node() {
+  as_admin delete node "$NODE" --ignore-not-found >&2
+  # Left to Kubernetes, they would count as Ready for a while on a new machine of that name.
+  as_admin delete pods --all-namespaces --field-selector "spec.nodeName=$NODE" --force --wait=false >&2
+}
+
 # Prints a kubeconfig with the cluster's CA and a new, short-lived token.
 apply() {
   wait_for_api
   local server token known
   known=$(as_admin get node "$NODE" --ignore-not-found -o 'jsonpath={.status.nodeInfo.machineID}')
   # A machine that was made anew takes the place of its old self.
-  [[ -z $known || $known == "$MACHINE_ID" ]] || as_admin delete node "$NODE" >&2
+  [[ -z $known || $known == "$MACHINE_ID" ]] || forget_node
   server=$(as_admin config view -o 'jsonpath={.clusters[0].cluster.server}')
   token=$(kubeadm token create --ttl 30m --description "for $NODE")
   cat <<END
@@ -31,5 +37,5 @@ remove() {
   if [[ $ready == True ]]; then
     as_admin drain "$NODE" --ignore-daemonsets --delete-emptydir-data --force --timeout 90s >&2 || true
   fi
-  as_admin delete node "$NODE" --ignore-not-found >&2
+  forget_node
 }

@@ -48,7 +48,7 @@ def test_the_image_is_dated_checked_and_only_for_new_vms(declare, pve):
     assert (image["checksum"], image["overwrite"]) == (versions.UBUNTU_IMAGE_SHA256, False)
     assert image["fileName"] != declared["File", "image-pve2"]["fileName"]
     assert set(declared.options["VmLegacy", "cp-1"].ignore_changes) == {
-        *("disks[0].speed", "disks[1].speed", "disks[0].importFrom", "clone")
+        *("disks[0].speed", "disks[1].speed", "disks[0].importFrom", "clone", "kvmArguments")
     }
 
 

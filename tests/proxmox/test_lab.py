@@ -152,6 +152,8 @@ def test_guests_are_held_and_have_the_campus_settings(lab):
         "/var/lib/zerolab/environments/ca-bundle.crt",
     ):
         assert ca in lab.sh("gpu-1", f"cat {bundle}")
+    at_boot = lab.sh("gpu-1", "cat /etc/modules-load.d/zerolab.conf /etc/sysctl.d/90-zerolab.conf")
+    assert "br_netfilter" in at_boot and "bridge-nf-call-iptables = 1" in at_boot
     assert "PROXY" not in lab.sh("cp-1", "cat /etc/kubernetes/manifests/*")
 
 
@@ -238,16 +240,21 @@ def test_adding_a_node_touches_no_other_and_removing_it_drains_it(lab):
     lab.edit({"nodes.extra.cores": 2, "nodes.extra.memory": "12Gi"})
     touched = {name for name in lab.changes() if "extra" not in name}
     assert touched <= {"storage-export", "ai-training-quota", "lab-limits", "run-tiny"}
+    # As a day later, when every earlier join token has run out.
+    tokens = "--field-selector=type=bootstrap.kubernetes.io/token"
+    lab.kubectl("delete", "secrets", "--namespace=kube-system", tokens)
     assert lab.up() == [("start", "extra")]
     assert "extra" in lab.gpus()
 
+    there = json.dumps({"spec": {"nodeName": "extra", "terminationGracePeriodSeconds": 1}})
+    pod = ("--namespace=default", f"--image={versions.RAY_IMAGE}", f"--overrides={there}")
+    lab.kubectl("run", "tenant", *pod, "--", "sleep", "infinity")
+    evicted = 'subresource="eviction"'
+    assert evicted not in lab.kubectl("get", "--raw", "/metrics").stdout
     lab.edit({"nodes.extra": None})
     assert lab.up() == [("power cut", "extra"), ("destroy", "extra")]
     assert "extra" not in lab.gpus()
-    events = lab.kubectl(
-        "get", "events", "-n", "default", "--field-selector=involvedObject.name=extra"
-    )
-    assert "NodeNotSchedulable" in events.stdout
+    assert evicted in lab.kubectl("get", "--raw", "/metrics").stdout
 
 
 def test_a_vm_that_was_deleted_by_hand_is_rebuilt_and_rejoins(lab):

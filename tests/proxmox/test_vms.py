@@ -61,6 +61,7 @@ def test_the_privileges_that_the_doctor_asks_for_carry_a_lab_through_its_life(st
     assert lab.changes() == lab.changes("--refresh") == {}
 
     pve.vms[GPU_1].config["scsi0"] = pve.vms[GPU_1].config["scsi0"].replace("=100G", "=50G")
+    pve.vms[GPU_2].config["args"] = window = "-fw_cfg name=opt/ovmf/X-PciMmio64Mb,string=2097152"
     assert lab.changes("--refresh") == {"gpu-1": "update"}
     lab.pulumi(*UP, "--refresh")
 
@@ -68,7 +69,7 @@ def test_the_privileges_that_the_doctor_asks_for_carry_a_lab_through_its_life(st
     lab.edit({"network.vlan": 41, "nodes.gpu-2.gpus.pci": ["0000:02:00"]})
     cards = [vm.config["net0"].split(",")[0] for vm in pve.vms.values()]
     lab.pulumi(*UP)
-    assert pve.vms[GPU_2].held == ["0000:02:00.0"]
+    assert (pve.vms[GPU_2].held, pve.vms[GPU_2].config["args"]) == (["0000:02:00.0"], window)
     assert [vm.config["net0"].split(",")[0] for vm in pve.vms.values()] == cards
     assert lab.changes() == lab.changes("--refresh") == {}
     lab.pulumi(*DESTROY)

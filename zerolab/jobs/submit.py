@@ -28,7 +28,7 @@ def submit(kube: Kube, stack: Stack, plan: Plan, name: str, progress: Progress) 
     run = plan.runs[name]
     presets = _check_published(kube, stack, plan, name)
     assert run.total
-    _check_gpus(kube, run.total)
+    require_gpus(kube, run.total.gpus)
     _wait_for_quota(kube, stack, run.total)
     with open_files(kube) as files:
         data_path = inputs.place_data(files, stack, run.contract.run, progress)
@@ -85,12 +85,12 @@ def _check_published(kube: Kube, stack: Stack, plan: Plan, name: str) -> dict[st
     return expected[published.PRESETS_MAP]
 
 
-def _check_gpus(kube: Kube, needed: Resources) -> None:
-    nodes = filter(is_ready, kube.items(path_of("nodes"))) if needed.gpus else ()
+def require_gpus(kube: Kube, needed: int) -> None:
+    nodes = filter(is_ready, kube.items(path_of("nodes"))) if needed else ()
     found = sum(int(node["status"]["allocatable"].get(GPU, 0)) for node in nodes)
-    if found < needed.gpus:
+    if found < needed:
         raise ZerolabError(
-            f"the run needs {needed.gpus} GPUs, and the cluster's Ready nodes offer {found}",
+            f"{needed} GPUs are needed, and the cluster's Ready nodes offer {found}",
             "check the nodes, and NVIDIA's driver and device plugin on them",
         )
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from zerolab.errors import ZerolabError
 from zerolab.jobs.rayjob import RAYJOBS
 from zerolab.jobs.submissions import is_active
+from zerolab.jobs.submit import require_gpus
 from zerolab.jobs.training_pod import training_pod
 from zerolab.kube import ApiError, Kube, Object, path_of, why_waiting
 from zerolab.plan.planner import Plan
@@ -27,6 +28,7 @@ def check_all_reduce(kube: Kube, plan: Plan) -> str:
     backend = "nccl" if plan.quota.gpus else "gloo"
     shares = _shares(plan, plan.quota)
     world = sum(ranks for _, ranks in shares)
+    require_gpus(kube, world if plan.quota.gpus else 0)
     deadline = time.monotonic() + LIMIT_S
     names: list[str] = []
     try:
