@@ -1,22 +1,17 @@
 """The current stack's plan, checked before any resource is declared."""
 
 import contextlib
-import os
 from collections.abc import Iterator
 
 import pulumi
 
-from zerolab.components.identity import GENERATED, public_key_of
-from zerolab.doctor.examine import examine, open_survey
-from zerolab.doctor.survey import Survey
 from zerolab.errors import ZerolabError
 from zerolab.lab.document import Document
-from zerolab.lab.problems import InvalidLabError, Problem
-from zerolab.lab.reader import TOKEN_KEY, validate_lab
+from zerolab.lab.problems import InvalidLabError
+from zerolab.lab.reader import validate_lab
 from zerolab.lab.stack import Stack, stack_named
 from zerolab.plan.load import load_plan
 from zerolab.plan.planner import MEMORY_NOTE, Plan
-from zerolab.proxmox import TOKEN_VARIABLE
 
 
 @contextlib.contextmanager
@@ -49,23 +44,3 @@ def checked_plan() -> tuple[Stack, Plan]:
     for note in plan.findings.notes:
         (pulumi.log.info if note == MEMORY_NOTE else pulumi.log.warn)(note)
     return stack, plan
-
-
-def checked_survey(stack: Stack, plan: Plan) -> Survey:
-    """What Proxmox has, once the doctor has found nothing in it that would fail the deploy."""
-    assert plan.lab.proxmox
-    # Not `Config.get_secret`, whose value would come too late to stop the program.
-    token, key = map(pulumi.runtime.get_config, (TOKEN_KEY, "zerolab:ssh_key"))
-    survey = open_survey(plan.lab.proxmox, stack, token or os.environ.get(TOKEN_VARIABLE))
-    checks = examine(stack, plan, survey, public_key_of(key) if key else GENERATED)
-    faults = [
-        Problem(check.name, check.message, check.fix.replace("\n", "\n    "))
-        for check in checks
-        if check.status in ("failed", "unknown")
-    ]
-    if faults:
-        raise InvalidLabError(f"{stack.label}, on {survey.api.endpoint},", faults)
-    for check in checks:
-        if check.status == "warning":
-            pulumi.log.warn("; ".join(filter(None, (check.message, check.fix))))
-    return survey

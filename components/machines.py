@@ -2,23 +2,26 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import pulumi
 
-from zerolab.components.config import checked_survey, without_traceback
+from zerolab.components.config import without_traceback
 from zerolab.components.node_step import Machine, NodeStep
 from zerolab.components.tunnel import api_url
-from zerolab.components.vms import Vms
 from zerolab.lab import sandbox_hosts
 from zerolab.lab.stack import Stack
 from zerolab.plan.planner import Plan
 from zerolab.plan.runtime import POD_GROUP, POD_USER
 from zerolab.plan.vms import SCRATCH_PATH
 
+if TYPE_CHECKING:
+    from zerolab.components.vms import Vms
+
 
 class Machines(pulumi.ComponentResource):
     by_name: dict[str, Machine]
-    vms: Vms | None = None
+    vms: "Vms | None" = None
 
     def __init__(
         self,
@@ -28,10 +31,16 @@ class Machines(pulumi.ComponentResource):
         ssh_key: pulumi.Input[str] | None = None,
         opts: pulumi.ResourceOptions | None = None,
     ) -> None:
+        survey = None
         # Before this, the lab's first resource, is declared.
         with without_traceback():
-            survey = checked_survey(stack, plan) if plan.source == "proxmox" else None
             found = _sandbox(stack, plan) if plan.source == "sandbox" else []
+            if plan.source == "proxmox":
+                # Slow to import, and no other lab needs them.
+                from zerolab.components.preflight import checked_survey
+                from zerolab.components.vms import Vms
+
+                survey = checked_survey(stack, plan)
         super().__init__("zerolab:index:Machines", name, None, opts)
         self._prefix = name
         if survey:

@@ -16,7 +16,8 @@ CP, GPU_1, GPU_2 = 100002010, 100002011, 100002012
 DESTROY = ("destroy", "--yes", "--skip-preview")
 PROGRAM = """
 import pulumi
-from zerolab.components.config import checked_plan, checked_survey, without_traceback
+from zerolab.components.config import checked_plan, without_traceback
+from zerolab.components.preflight import checked_survey
 from zerolab.components.vms import Vms
 
 stack, plan = checked_plan()

@@ -67,10 +67,10 @@ class Release:
             cache.check_sha256(archive, words[words.index(self.archive) - 1])
             with tarfile.open(archive) as tar:
                 for member in tar:
-                    if member.isfile():
-                        tar.extract(
-                            member.replace(name=Path(member.name).name), folder, filter="data"
-                        )
+                    # Not `extract`, which has no safe form before Python 3.11.4.
+                    if member.isfile() and (content := tar.extractfile(member)):
+                        (program := folder / Path(member.name).name).write_bytes(content.read())
+                        program.chmod(0o755)
 
 
 def _build_cli(folder: Path) -> None:
