@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import pulumi
 
@@ -15,13 +14,9 @@ from zerolab.plan.planner import Plan
 from zerolab.plan.runtime import POD_GROUP, POD_USER
 from zerolab.plan.vms import SCRATCH_PATH
 
-if TYPE_CHECKING:
-    from zerolab.components.vms import Vms
-
 
 class Machines(pulumi.ComponentResource):
     by_name: dict[str, Machine]
-    vms: "Vms | None" = None
 
     def __init__(
         self,
@@ -43,6 +38,7 @@ class Machines(pulumi.ComponentResource):
                 survey = checked_survey(stack, plan)
         super().__init__("zerolab:index:Machines", name, None, opts)
         self._prefix = name
+        self.vms: Vms | None = None
         if survey:
             child = pulumi.ResourceOptions(parent=self)
             self.vms = Vms(f"{name}-vms", stack, plan, survey, ssh_key, child)
