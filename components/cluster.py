@@ -13,7 +13,7 @@ from zerolab.components.tunnel import through_jump_host
 from zerolab.lab.schema import Network
 from zerolab.plan.gpus import RUNTIME_CLASS
 from zerolab.plan.network import API_NAME
-from zerolab.plan.nodes import NodePlan
+from zerolab.plan.nodes import NodePlan, control_plane
 from zerolab.plan.planner import Plan
 
 _KUBEADM = "kubeadm.k8s.io/v1beta4"
@@ -47,7 +47,7 @@ class Cluster(pulumi.ComponentResource):
     ) -> None:
         super().__init__("zerolab:index:Cluster", name, None, opts)
         members = [node for node in plan.nodes.values() if node.role != "storage"]
-        leader = next(node for node in members if node.role == "control-plane")
+        leader = control_plane(plan.nodes)
         control = machines[leader.name]
 
         network = plan.lab.network

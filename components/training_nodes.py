@@ -6,6 +6,7 @@ import pulumi
 
 from zerolab.components.node_step import Machine, NodeStep
 from zerolab.plan import published
+from zerolab.plan.nodes import control_plane
 from zerolab.plan.planner import Plan
 
 
@@ -20,9 +21,7 @@ class TrainingNodes(pulumi.ComponentResource):
         opts: pulumi.ResourceOptions | None = None,
     ) -> None:
         super().__init__("zerolab:index:TrainingNodes", name, None, opts)
-        control = next(
-            machines[n] for n, node in plan.nodes.items() if node.role == "control-plane"
-        )
+        control = machines[control_plane(plan.nodes).name]
         for node in plan.nodes.values():
             if not node.training:
                 continue

@@ -75,7 +75,8 @@ def _certificate(stack: Stack, api: ProxmoxApi) -> Check:
         return Check("certificate", "warning", "proxmox.insecure turns the check off", fix)
     try:
         # The provider takes no file, and trusts what its environment does.
-        replace(api, ca="").get("/version")
+        if api.ca:
+            replace(api, ca="").get("/version")
     except UntrustedError:
         return Check(
             "certificate",

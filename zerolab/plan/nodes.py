@@ -65,6 +65,10 @@ def plan_nodes(lab: Lab, source: str, findings: Findings) -> dict[str, NodePlan]
     return nodes
 
 
+def control_plane(nodes: dict[str, NodePlan]) -> NodePlan:
+    return next(node for node in nodes.values() if node.role == "control-plane")
+
+
 def size_for(role: Role, room: Resources) -> tuple[int, int]:
     """The cores and the bytes of the smallest machine that leaves that much room."""
     total = room + _SYSTEM[role]

@@ -11,7 +11,7 @@ from zerolab import versions
 from zerolab.lab.schema import Image, Lab, Proxmox
 from zerolab.lab.units import GIB, MIB, format_size
 from zerolab.plan.findings import Findings
-from zerolab.plan.nodes import NodePlan
+from zerolab.plan.nodes import NodePlan, control_plane
 from zerolab.plan.storage import StoragePlan
 
 VM_USER = "ops"
@@ -91,7 +91,7 @@ class Label:
 
 
 def labels(nodes: dict[str, NodePlan], stack: str) -> dict[str, Label]:
-    control = next(node.address for node in nodes.values() if node.role == "control-plane")
+    control = control_plane(nodes).address
     return {name: Label(stack, str(control), name) for name in nodes}
 
 

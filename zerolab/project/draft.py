@@ -104,7 +104,7 @@ def _draft(settings: Proxmox, survey: Survey, first_address: str | None) -> tupl
     for key, spare in ("pod_cidr", "172.28.0.0/16"), ("service_cidr", "172.29.0.0/16"):
         if subnet.overlaps(IPv4Network(getattr(Lab().network, key))):
             lab["network"][key] = spare
-    _fit(lab, plan_lab(Lab.model_validate(lab), {}), survey, datastore)
+    _fit(lab, plan_lab(Lab.model_validate(lab), {}), survey)
     lab["runs"] = {"first": _RUN}
     text = yaml.safe_dump(
         {"config": {LAB_KEY: lab}}, sort_keys=False, default_flow_style=None, width=200
@@ -183,7 +183,7 @@ def _free_addresses(
             yield str(address)
 
 
-def _fit(lab: dict[str, Any], plan: Plan, survey: Survey, datastore: str) -> None:
+def _fit(lab: dict[str, Any], plan: Plan, survey: Survey) -> None:
     """Writes down the sizes for which a host is too small to take the default."""
     for host in {vm.host for vm in plan.vms.values()}:
         status = survey.status(host)
@@ -200,7 +200,7 @@ def _fit(lab: dict[str, Any], plan: Plan, survey: Survey, datastore: str) -> Non
                 lab["nodes"][vm.name]["memory"] = f"{max(gib, 1)}Gi"
         for shared in filter(None, (vm.disk("shared") for vm in vms)):
             # A tenth stays free, since a thin pool that fills up stops every VM in it.
-            room_gib = int(survey.datastores(host)[datastore]["avail"]) // GIB * 9 // 10
+            room_gib = int(survey.datastores(host)[shared.datastore]["avail"]) // GIB * 9 // 10
             room_gib -= sum(vm.disks[0].size_gib for vm in vms)
             if room_gib < shared.size_gib:
                 lab["storage"] = {"size": f"{max(room_gib, _LEAST_SHARED_GIB)}Gi"}
