@@ -3,8 +3,8 @@
 Without a GPU, the same runs are made on the CPU, but for fp16, and host memory is checked.
 """
 
+import argparse
 import json
-import shutil
 import sys
 import tempfile
 from dataclasses import replace
@@ -19,20 +19,21 @@ from zerolab.lab.units import GIB
 from zerolab.plan.memory import Setting, estimate
 from zerolab.training.contract import CONTRACT_FOLDER, MEMORY_FILE, Contract, Memory
 
+_SPEED = "speed"
 _STEPS = 4
 # fp16 begins with a loss scale that is too large, and skips steps until it has found one.
 _FP16_STEPS = 30
 _LORA = {"lora": {"rank": 16, "merge": False}, "gradient_checkpointing": True}
 CASES: dict[str, dict[str, Any]] = {
-    "stage 2": {"zero": {"stage": 2}},
-    "stage 2, no fused kernels": {"zero": {"stage": 2}, "fused_kernels": False},
-    "stage 2, fp16": {"zero": {"stage": 2}, "precision": "fp16", "steps": _FP16_STEPS},
-    "stage 2, offload optimizer": {"zero": {"stage": 2, "offload": "optimizer"}},
-    "stage 3, offload all": {"zero": {"stage": 3, "offload": "all"}},
-    "stage 3, offload nvme": {"zero": {"stage": 3, "offload": "nvme"}},
-    "stage 3, LoRA": {"zero": {"stage": 3}, **_LORA},
+    "stage-2": {"zero": {"stage": 2}},
+    "no-fused-kernels": {"zero": {"stage": 2}, "fused_kernels": False},
+    "fp16": {"zero": {"stage": 2}, "precision": "fp16", "steps": _FP16_STEPS},
+    "offload-optimizer": {"zero": {"stage": 2, "offload": "optimizer"}},
+    "offload-all": {"zero": {"stage": 3, "offload": "all"}},
+    "offload-nvme": {"zero": {"stage": 3, "offload": "nvme"}},
+    "lora": {"zero": {"stage": 3}, **_LORA},
     # One rank's shard is the whole model, so only this shows on one GPU what stays gathered.
-    "stage 3, LoRA, offload all": {"zero": {"stage": 3, "offload": "all"}, **_LORA},
+    "lora-offload-all": {"zero": {"stage": 3, "offload": "all"}, **_LORA},
 }
 
 
@@ -81,19 +82,27 @@ def check(name: str, job: Job, folder: Path) -> bool:
     return not faults
 
 
+def _speed(job: Job, folder: Path) -> bool:
+    try:
+        return compare(job, folder)
+    except RuntimeError as error:
+        print(f"zerolab failed: {error}")
+        return False
+
+
 def main() -> None:
-    job, parent = job_from(__doc__)
-    with tempfile.TemporaryDirectory(dir=parent) as work:
-        folder = Path(work, "lab").absolute()
-        try:
-            passed = [compare(job, folder)]
-        except RuntimeError as error:
-            print(f"zerolab failed: {error}")
-            passed = [False]
-        for name, keys in CASES.items():
-            shutil.rmtree(folder, ignore_errors=True)  # a checkpoint of the 1B model is 15 GB
-            if job.gpu or "precision" not in keys:
-                passed.append(check(name, job, folder))
+    parts = [_SPEED, *CASES]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts, help="the parts to run")
+    job, arguments = job_from(parser)
+    passed = []
+    for name in arguments.only:
+        if name == "fp16" and not job.gpu:
+            continue
+        # A folder for each, since a checkpoint of the 1B model is 15 GB.
+        with tempfile.TemporaryDirectory(dir=arguments.folder) as work:
+            folder = Path(work).absolute()
+            passed.append(_speed(job, folder) if name == _SPEED else check(name, job, folder))
     print(f"\n{sum(passed)} of {len(passed)} passed, on the {'GPU' if job.gpu else 'CPU'}")
     sys.exit(not all(passed))
 

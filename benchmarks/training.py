@@ -109,31 +109,30 @@ def _time_peer(peer: str, job: Job, submission: Path, tokens: int) -> Timing | N
     )
 
 
-def job_from(description: str | None) -> tuple[Job, Path | None]:
-    """By the command line, and by whether there is a GPU. Also returns where to work."""
+def job_from(parser: argparse.ArgumentParser) -> tuple[Job, argparse.Namespace]:
+    """Adds the job's options to `parser`. Their defaults depend on whether there is a GPU."""
     import torch
 
-    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--tiny", action="store_true", help="only to see that it works")
     parser.add_argument("--model", choices=MODELS)
     parser.add_argument("--stage", type=int, choices=range(4))
     for name in "workers", "sequence-length", "global-batch", "micro-batch", "steps":
         parser.add_argument(f"--{name}", type=int)
     parser.add_argument("--folder", type=Path, help="where to keep checkpoints while it runs")
-    given = vars(parser.parse_args())
-    gpu, folder = torch.cuda.is_available(), given.pop("folder")
-    usual = replace(TINY, gpu=gpu) if given.pop("tiny") else GPU if gpu else CPU
+    arguments, gpu = parser.parse_args(), torch.cuda.is_available()
+    usual = replace(TINY, gpu=gpu) if arguments.tiny else GPU if gpu else CPU
+    given = {key: getattr(arguments, key, None) for key in vars(usual)}
     job = replace(usual, **{key: value for key, value in given.items() if value is not None})
     if job.steps <= job.untimed_steps:
         parser.error(f"--steps must be more than the {job.untimed_steps} that are not timed")
     if gpu and job.workers > torch.cuda.device_count():
         parser.error(f"--workers is more than the {torch.cuda.device_count()} GPU(s) here")
-    return job, folder
+    return job, arguments
 
 
 def main() -> None:
-    job, parent = job_from(__doc__)
-    with tempfile.TemporaryDirectory(dir=parent) as folder:
+    job, arguments = job_from(argparse.ArgumentParser(description=__doc__))
+    with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
         try:
             sys.exit(not compare(job, Path(folder).absolute()))
         except RuntimeError as error:
