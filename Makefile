@@ -3,7 +3,7 @@ UV_VERSION := 0.13.15
 UV := $(CACHE)/uv-$(UV_VERSION)/bin/uv
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
-.PHONY: demo demo-here demo-clean test test-training-slow test-cluster test-faults cluster-setup test-proxmox lint benchmark lock environment sandbox-host lab-setup
+.PHONY: demo demo-here demo-clean test test-training-slow test-cluster test-faults cluster-setup test-proxmox test-upgrade test-vm lint benchmark lock environment sandbox-host lab-setup
 
 demo: ## Deploys the `local` lab and trains on it. Linux, as root.
 	@demo/run.sh
@@ -18,7 +18,7 @@ demo-clean: environment ## Stops the demo's machines, and deletes their disks an
 	rm -rf .zerolab/state .zerolab/fetched
 
 test: environment
-	pytest --ignore tests/cluster --ignore tests/proxmox --ignore tests/training_slow
+	pytest $(addprefix --ignore tests/,cluster proxmox training_slow upgrade vm)
 
 test-training-slow: environment ## Host memory, NVMe, a full disk, op builds and a real chat model.
 	python demo/fetch_model.py HuggingFaceTB/SmolLM2-135M-Instruct
@@ -38,8 +38,20 @@ cluster-setup: lab-setup
 
 test-proxmox: lab-setup ## The real Proxmox provider against a fake whose VMs boot. Linux, as root.
 	@demo/prepare-host.sh gcc:build-essential
+	PYTHONPATH=tests python -m installs
 	PYTHONPATH=tests python -m proxmox.guests
 	pytest tests/proxmox
+
+test-upgrade: lab-setup ## From the release to this code, and on to the newest Kubernetes. As root.
+	PYTHONPATH=tests python -m installs
+	PYTHONPATH=tests python -m upgrade.setup
+	pytest tests/upgrade -x --durations 0
+
+test-vm: lab-setup ## A lab on emulated machines with kernels of their own. Linux, as root.
+	@demo/prepare-host.sh qemu-system-x86_64:qemu-system-x86 qemu-img:qemu-utils
+	PYTHONPATH=tests python -m installs
+	PYTHONPATH=tests python -m vm.image
+	pytest tests/vm -s --durations 0
 
 benchmark: lab-setup
 	python benchmarks/deploy.py

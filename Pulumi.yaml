@@ -3,5 +3,6 @@ description: A lab for training language models
 runtime:
   name: python
   options:
+    toolchain: pip
     virtualenv: .venv
 stackConfigDir: stacks

@@ -36,9 +36,9 @@ def declare_lab(stack: Stack, plan: Plan) -> dict[str, pulumi.Input[object]]:
     else:
         machines = Machines("machines", stack, plan, secrets.get_secret("ssh_key"))
         if plan.storage.node:
-            ready.append(SharedStorage("storage", plan, machines.by_name))
+            ready.append(SharedStorage("storage", plan, machines))
             nfs_server = machines.by_name[plan.storage.node].address
-        cluster = Cluster("cluster", plan, machines.by_name)
+        cluster = Cluster("cluster", plan, machines)
         kubeconfig = cluster.kubeconfig
         provider = cluster_provider(kubeconfig, cluster.identifier, [cluster])
         in_cluster = pulumi.ResourceOptions(providers=[provider], transformations=[record.note])

@@ -6,10 +6,13 @@ from dataclasses import replace
 import pulumi
 
 from zerolab.components.config import without_traceback
+from zerolab.components.draining import Drains
+from zerolab.components.firewall import firewall_values
 from zerolab.components.node_step import Machine, NodeStep
 from zerolab.components.tunnel import api_url
 from zerolab.lab import sandbox_hosts
 from zerolab.lab.stack import Stack
+from zerolab.plan.nodes import control_plane
 from zerolab.plan.planner import Plan
 from zerolab.plan.runtime import POD_GROUP, POD_USER
 from zerolab.plan.vms import SCRATCH_PATH
@@ -17,6 +20,8 @@ from zerolab.plan.vms import SCRATCH_PATH
 
 class Machines(pulumi.ComponentResource):
     by_name: dict[str, Machine]
+    firewalls: list[NodeStep]
+    drains: Drains
 
     def __init__(
         self,
@@ -45,10 +50,17 @@ class Machines(pulumi.ComponentResource):
             found = self.vms.machines
         elif plan.source == "ssh":
             found = _ssh(stack, plan, ssh_key)
+        control = next(m for m in found if m.name == control_plane(plan.nodes).name)
+        self.drains = Drains(plan, control.connection, control.private_key, control.api_url)
         self.by_name = {}
         for machine in found:
             ready = self._configure_network(self._claim(machine, stack, plan), plan)
             self.by_name[machine.name] = self._prepare_vm(ready, plan) if self.vms else ready
+        self.firewalls = [
+            self._step("firewall", machine, "firewall.sh", values)
+            for machine in self.by_name.values()
+            for values in [firewall_values(plan, machine.name, found, survey)]
+        ]
         self.register_outputs({})
 
     def _step(
@@ -123,7 +135,9 @@ def _ssh(stack: Stack, plan: Plan, key: pulumi.Input[str] | None) -> list[Machin
 
 
 def _sandbox(stack: Stack, plan: Plan) -> list[Machine]:
-    hosts = sandbox_hosts.running_hosts(stack, list(plan.nodes), plan.runtime.environment)
+    assert plan.kubernetes
+    contents = plan.runtime.environment, plan.kubernetes.for_new_lab
+    hosts = sandbox_hosts.running_hosts(stack, list(plan.nodes), *contents)
     key = (stack.sandbox_dir / sandbox_hosts.KEY_FILE).read_text()
     return [
         Machine(

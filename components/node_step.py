@@ -6,15 +6,18 @@ Pulumi's state names `NodeStepProvider` by its module and class, so neither may 
 import sys
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import pulumi
 from pulumi import dynamic
 
-from zerolab.components.plain_errors import plain_errors
+from zerolab.components import draining
+from zerolab.components.plain_errors import plain_errors, warn
 from zerolab.components.ssh import SCRIPTS, GoneError, ScriptError, Target, run_script
 from zerolab.components.step_findings import StepFinding, read_findings
+from zerolab.errors import ZerolabError
+from zerolab.plan.kubernetes import KubernetesPlan, describe_support
 
 _INPUTS = ("address", "connection", "private_key", "script", "values", "helper", "instance")
 _OUTPUTS = ("output", "host_key", "applied")
@@ -23,6 +26,8 @@ _BOOT_S = 600
 _REMOVAL_S = 10
 _DRIFTED = 3
 """What `differs` in functions.sh exits with."""
+_NEEDS_DRAIN = 76
+"""What `require_drain` in functions.sh exits with."""
 
 Properties = dict[str, Any]
 
@@ -64,10 +69,21 @@ class NodeStepProvider(dynamic.ResourceProvider):
                 if old.get(key, new[key]) != new[key]
             ]
 
-        for notice in changed("notices"):
-            _warn(notice)
-        refusals = [dynamic.CheckFailure("", reason) for reason in changed("fixed")]
-        return dynamic.CheckResult(_news, refusals)
+        refusals = changed("fixed")
+        if wish := _news.get("kubernetes"):
+            deployed = old.get("VERSION")
+            try:
+                new["VERSION"] = KubernetesPlan(**wish).for_lab_with(deployed)
+            except ZerolabError as error:
+                new["VERSION"] = deployed
+                refusals.append(str(error))
+            print(describe_support(new["VERSION"]), file=sys.stderr, flush=True)
+        notices = changed("notices")
+        for notice in notices:
+            warn(notice)
+        if notices and (scope := _news.get("drain")):
+            draining.name_jobs_at_risk(scope)
+        return dynamic.CheckResult(_news, [dynamic.CheckFailure("", text) for text in refusals])
 
     def create(self, props: Properties) -> dynamic.CreateResult:
         return dynamic.CreateResult(props["address"], self._apply(props, None))
@@ -109,7 +125,7 @@ class NodeStepProvider(dynamic.ResourceProvider):
         try:
             _run(_pinned(_props, _props["host_key"]), _props, "remove", _REMOVAL_S)
         except GoneError as error:
-            _warn(f"{_props['values']['NODE']} is left as it is: {error.message}")
+            warn(f"{_props['values']['NODE']} is left as it is: {error.message}")
 
     @plain_errors
     def _apply(self, props: Properties, host_key: str | None) -> Properties:
@@ -117,8 +133,24 @@ class NodeStepProvider(dynamic.ResourceProvider):
         values = props["values"]
         if helper := props.get("helper"):
             values = {**values, "HELPER_OUTPUT": _run(helper, props, "apply", _BOOT_S)[0]}
-        output, host_key = _run(step, {**props, "values": values}, "apply", _BOOT_S)
-        return {**props, "output": output, "host_key": host_key, "applied": time.time()}
+        drained, scope = False, props.get("drain")
+        try:
+            output, seen_key = _run(step, {**props, "values": values}, "apply", _BOOT_S)
+        except ScriptError as error:
+            if error.status != _NEEDS_DRAIN or not scope:
+                raise
+            drained, values = draining.drain(scope), {**values, "DRAINED": "true"}
+            output, seen_key = _run(step, {**props, "values": values}, "apply", _BOOT_S)
+        # Also without a drain, since an attempt that was interrupted may have made one.
+        if scope:
+            draining.resume(scope, patient=drained)
+        return {**props, "output": output, "host_key": seen_key, "applied": time.time()}
+
+
+def apply_step(props: Properties, **changes: object) -> str:
+    """Runs the `apply` of a step that is in the state, or of another `script` on its machine."""
+    props = {**props, **changes}
+    return _run(_pinned(props, props["host_key"]), props, "apply", _BOOT_S)[0]
 
 
 def check_step(props: Properties) -> list[StepFinding]:
@@ -135,11 +167,6 @@ def _pinned(props: Properties, host_key: str | None) -> Properties:
     return {**props, "connection": {"host_key": host_key, **props["connection"]}}
 
 
-def _warn(text: str) -> None:
-    """A provider has no log of its own, but Pulumi shows its standard error."""
-    print(f"warning: {text}", file=sys.stderr, flush=True)
-
-
 class NodeStep(dynamic.Resource, module="zerolab", name="NodeStep"):
     """Runs a script of `scripts/`, which defines `apply`, `check` and `remove`.
 
@@ -148,11 +175,15 @@ class NodeStep(dynamic.Resource, module="zerolab", name="NodeStep"):
 
     `fixed` and `notices` have a text, with {old} and {new}, for some of the `values`. When such a
     value changes, the preview fails or warns with it. After `repeat_s`, the step is due again.
+
+    `drain` says which nodes are drained if the script calls `require_drain`. With `kubernetes`, the
+    provider corrects the value VERSION by the version that the step last deployed.
     """
 
     output: pulumi.Output[str]
     """What `apply` printed. A secret."""
     host_key: pulumi.Output[str]
+    values: pulumi.Output[dict[str, str]]
 
     def __init__(
         self,
@@ -166,6 +197,8 @@ class NodeStep(dynamic.Resource, module="zerolab", name="NodeStep"):
         fixed: Mapping[str, str] | None = None,
         notices: Mapping[str, str] | None = None,
         repeat_s: float | None = None,
+        drain: Properties | None = None,
+        kubernetes: KubernetesPlan | None = None,
     ) -> None:
         def on(machine: Machine, script: str) -> Properties:
             text = (SCRIPTS / script).read_text("utf-8")
@@ -181,10 +214,12 @@ class NodeStep(dynamic.Resource, module="zerolab", name="NodeStep"):
             "fixed": fixed,
             "notices": notices,
             "repeat_s": repeat_s,
+            "drain": drain,
+            "kubernetes": kubernetes and asdict(kubernetes),
             "output": None,
             "host_key": None,
         }
         ours = pulumi.ResourceOptions(
-            additional_secret_outputs=["output", "private_key"], depends_on=machine.after
+            additional_secret_outputs=["output", "private_key", "drain"], depends_on=machine.after
         )
         super().__init__(NodeStepProvider(), name, props, opts.merge(ours))

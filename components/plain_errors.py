@@ -21,3 +21,8 @@ def plain_errors(method: Callable[_Arguments, _Result]) -> Callable[_Arguments, 
             raise error from None
 
     return run
+
+
+def warn(text: str) -> None:
+    """A provider has no log of its own, but Pulumi shows its standard error."""
+    print(f"warning: {text}", file=sys.stderr, flush=True)

@@ -14,13 +14,19 @@ from zerolab.plan.planner import Plan
 from zerolab.proxmox import TOKEN_VARIABLE
 
 
+def planned_public_key() -> str:
+    """As `Case.public_key`."""
+    key = pulumi.runtime.get_config("zerolab:ssh_key")
+    return public_key_of(key) if key else GENERATED
+
+
 def checked_survey(stack: Stack, plan: Plan) -> Survey:
     """What Proxmox has, once the doctor has found nothing in it that would fail the deploy."""
     assert plan.lab.proxmox
     # Not `Config.get_secret`, whose value would come too late to stop the program.
-    token, key = map(pulumi.runtime.get_config, (TOKEN_KEY, "zerolab:ssh_key"))
+    token = pulumi.runtime.get_config(TOKEN_KEY)
     survey = open_survey(plan.lab.proxmox, stack, token or os.environ.get(TOKEN_VARIABLE))
-    checks = examine(stack, plan, survey, public_key_of(key) if key else GENERATED)
+    checks = examine(stack, plan, survey, planned_public_key())
     faults = [
         Problem(check.name, check.message, check.fix.replace("\n", "\n    "))
         for check in checks

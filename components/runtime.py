@@ -5,7 +5,7 @@ import base64
 import pulumi
 
 from zerolab.components.kubernetes import UNPRIVILEGED, Namespace, declare, manifest, workload
-from zerolab.components.training_space import TrainingSpace
+from zerolab.components.training_space import NFS_OPTIONS, TrainingSpace
 from zerolab.lab.stack import SHARED
 from zerolab.plan import runtime
 from zerolab.plan.planner import Plan
@@ -42,6 +42,9 @@ class TrainingRuntime(pulumi.ComponentResource):
         file_pod = workload(
             "Deployment", FILES_POD, pod, _FIRST_START_S, strategy={"type": "Recreate"}
         )
+        # A pod keeps the mount that it started with, so new options need a new pod.
+        mounted_with = {"zerolab.io/nfs-options": ",".join(NFS_OPTIONS)}
+        file_pod["spec"]["template"]["metadata"]["annotations"] = mounted_with
         declare(self, file_pod, space.namespace, depends_on=[space])
 
         if hf_token is not None:

@@ -14,7 +14,7 @@ from zerolab.errors import UnreachableError, ZerolabError
 
 SCRIPTS = Path(__file__).parent / "scripts"
 
-_COMMON = ("run-step.sh", "functions.sh", "findings.sh")
+_COMMON = ("run-step.sh", "functions.sh", "findings.sh", "packages.sh", "kubernetes.sh")
 _ALIAS = "zerolab-node"
 _SSH_FAILED = 255
 _REBOOTING = 75

@@ -1,10 +1,9 @@
 """The NFS export that pods see at /shared."""
 
-from collections.abc import Mapping
-
 import pulumi
 
-from zerolab.components.node_step import Machine, NodeStep
+from zerolab.components.machines import Machines
+from zerolab.components.node_step import NodeStep
 from zerolab.plan.planner import Plan
 from zerolab.plan.runtime import POD_GROUP, POD_USER
 
@@ -19,11 +18,12 @@ class SharedStorage(pulumi.ComponentResource):
         self,
         name: str,
         plan: Plan,
-        machines: Mapping[str, Machine],
+        lab_machines: Machines,
         opts: pulumi.ResourceOptions | None = None,
     ) -> None:
         super().__init__("zerolab:index:SharedStorage", name, None, opts)
         assert plan.storage.node
+        machines = lab_machines.by_name
         clients = [machines[node.name].address for node in plan.nodes.values() if node.training]
         self.export = NodeStep(
             f"{name}-export",
@@ -39,5 +39,6 @@ class SharedStorage(pulumi.ComponentResource):
             },
             pulumi.ResourceOptions(parent=self, protect=plan.storage.protect),
             fixed={"ADDRESS": _CANNOT_MOVE},
+            drain=lab_machines.drains.of_all("export"),
         )
         self.register_outputs({})

@@ -30,6 +30,7 @@ class TrainingNodes(pulumi.ComponentResource):
                 "NODE": node.name,
                 "GPUS": str(node.room.gpus),
                 "LABEL": published.GPU_NODE_LABEL,
+                "MAINTENANCE": published.MAINTENANCE_PREFIX,
                 "NAMESPACE": published.SYSTEM_NAMESPACE,
                 "PLUGIN": f"{published.APP_LABEL}={published.DEVICE_PLUGIN}",
                 "INSTALLER": f"{published.APP_LABEL}={published.NODE_POD}",

@@ -9,6 +9,8 @@ from zerolab.plan.published import ENVIRONMENTS_CLAIM, NAMESPACE, QUOTA, SCRATCH
 from zerolab.plan.runtime import ENVIRONMENTS_ON_NODE
 from zerolab.plan.vms import SCRATCH_PATH
 
+# By default a node takes a name to be missing, and a file to be unchanged, for up to a minute.
+NFS_OPTIONS = ["lookupcache=positive", "actimeo=3"]
 # Kubernetes only matches a claim with it. A claim's size cannot change, so it is a constant.
 _NOMINAL_SIZE = {"storage": "1Gi"}
 
@@ -24,6 +26,7 @@ class TrainingSpace(pulumi.ComponentResource):
         sources = {
             SHARED_CLAIM: {
                 "nfs": {"server": nfs_server, "path": plan.storage.path},
+                "mountOptions": NFS_OPTIONS,
                 "capacity": {"storage": format_size(max(plan.storage.size_bytes, 2**30))},
                 "accessModes": ["ReadWriteMany"],
             },

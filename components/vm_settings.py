@@ -15,8 +15,7 @@ def restart_settings(lab: Lab, vm: VmPlan) -> dict[str, Any]:
     network = lab.network
     address = f"{vm.address}/{IPv4Network(network.cidr).prefixlen}"
     return {
-        # With a model's CPU, the firmware has too few address bits for a large card's memory.
-        "cpu": {"type": "host", "cores": vm.cores},
+        "cpu": {"type": vm.cpu_type, "cores": vm.cores},
         "memory": {"dedicated": vm.memory_mib, "floating": 0},
         "hostpcis": [
             # Left out, rombar is sent as 0.
@@ -102,6 +101,8 @@ def ignored_changes(vm: VmPlan) -> list[str]:
     speeds = [f"disks[{index}].speed" for index in range(len(vm.disks))]
     # Another image or template is for new VMs only.
     for_new_vms = ["disks[0].importFrom", "clone"]
+    # Moving a VM to its pool is root's work too, with the doctor's commands.
+    for_new_vms.append("poolId")
     # Only root may set QEMU's arguments, as for a wider PCI window, or take them away.
     return [*speeds, *for_new_vms, "kvmArguments"]
 
@@ -130,7 +131,7 @@ def stored_settings(lab: Lab, vm: VmPlan) -> dict[str, dict[str, object]]:
     card = {"bridge": lab.proxmox.bridge, "tag": network.vlan, "mtu": network.mtu}
     return {
         **{key: {"": value} for key, value in plain.items()},
-        "cpu": {"cputype": "host"},
+        "cpu": {"cputype": vm.cpu_type},
         "memory": {"current": vm.memory_mib},
         "agent": {"enabled": 1},
         "boot": {"order": vm.disks[0].interface},

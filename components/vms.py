@@ -8,8 +8,10 @@ import pulumi
 import pulumi_proxmoxve as pve
 
 from zerolab.cache import fingerprint
+from zerolab.components.draining import DrainBeforeRestart, Drains, Restart
 from zerolab.components.identity import Identity, public_key_of
 from zerolab.components.node_step import Machine
+from zerolab.components.preflight import planned_public_key
 from zerolab.components.tunnel import api_url
 from zerolab.components.vm_guards import VmClaim, VmSeal
 from zerolab.components.vm_settings import (
@@ -18,8 +20,11 @@ from zerolab.components.vm_settings import (
     stored_settings,
     vm_arguments,
 )
+from zerolab.doctor.case import Case
+from zerolab.doctor.changes import why_interrupted
 from zerolab.doctor.survey import Device, Survey
 from zerolab.lab.stack import Stack
+from zerolab.plan.nodes import control_plane
 from zerolab.plan.planner import Plan
 from zerolab.plan.vms import VM_USER, VmPlan, image_file, labels
 
@@ -30,6 +35,7 @@ class Vms(pulumi.ComponentResource):
     public_key: pulumi.Output[str]
     declared: dict[str, object]
     """Each VM as the drift check expects to find it."""
+    restarts: dict[str, Restart]
 
     def __init__(
         self,
@@ -58,7 +64,11 @@ class Vms(pulumi.ComponentResource):
             self.private_key = pulumi.Output.secret(ssh_key)
             self.public_key = pulumi.Output.unsecret(self.private_key.apply(public_key_of))
 
-        self.machines, self.declared = [], {}
+        self._case = Case(plan, self._labels, survey, planned_public_key())
+        control, jump_host = plan.vms[control_plane(plan.nodes).name], plan.lab.network.jump_host
+        url = api_url(control.address, jump_host)
+        self._drains = Drains(plan, self._connection(control), self.private_key, url)
+        self.machines, self.declared, self.restarts = [], {}, {}
         for vm in plan.vms.values():
             # One at a time, since creations that share a datastore time out on its lock.
             self.machines.append(self._vm(vm, self.machines[-1].after if self.machines else ()))
@@ -66,6 +76,9 @@ class Vms(pulumi.ComponentResource):
 
     def _options(self, **options: Any) -> pulumi.ResourceOptions:
         return pulumi.ResourceOptions(parent=self, provider=self._proxmox, **options)
+
+    def _connection(self, vm: VmPlan) -> dict[str, str | None]:
+        return {"host": vm.address, "user": VM_USER, "jump_host": self._plan.lab.network.jump_host}
 
     def _vm(self, vm: VmPlan, previous: Sequence[pulumi.Resource]) -> Machine:
         api, lab = self._survey.api, self._plan.lab
@@ -78,11 +91,18 @@ class Vms(pulumi.ComponentResource):
         last = pulumi.ResourceOptions(parent=self, depends_on=previous)
         claim = VmClaim(f"{vm.name}-claim", api, vm.vm_id, notes, last)
         mappings = [self._mapping(vm, device, notes, claim) for device in vm.devices]
+        restart = Restart(why_interrupted(self._case, vm), fingerprint(restart_settings(lab, vm)))
+        self.restarts[vm.name] = restart
+        after_claim = pulumi.ResourceOptions(parent=self, depends_on=[claim])
+        scope = self._drains.of_reboot(vm.name)
+        drain = DrainBeforeRestart(f"{vm.name}-drain", scope, restart.why, after_claim)
         created = pve.VmLegacy(
             vm.name,
             **vm_arguments(lab, vm, notes, self.public_key, origin),
+            # A token that may change every VM works without the pool, until the doctor narrows it.
+            pool_id=self._case.pool if self._case.pool in self._survey.pools else None,
             opts=self._options(
-                depends_on=[claim, *mappings],
+                depends_on=[claim, drain, *mappings],
                 ignore_changes=ignored_changes(vm),
                 delete_before_replace=True,
                 protect=vm.protect,
@@ -102,16 +122,15 @@ class Vms(pulumi.ComponentResource):
                 for address in vm.devices
             },
         }
-        jump_host = lab.network.jump_host
         return Machine(
             vm.name,
             vm.address,
-            {"host": vm.address, "user": VM_USER, "jump_host": jump_host},
+            self._connection(vm),
             self.private_key,
-            api_url(vm.address, jump_host),
+            api_url(vm.address, lab.network.jump_host),
             # Proxmox draws a new one for each new VM.
             instance=created.network_devices.apply(_mac_address),
-            boot=fingerprint(restart_settings(lab, vm)),
+            boot=restart.boot,
             after=[seal],
         )
 

@@ -24,6 +24,8 @@ def wait_until(condition, what, timeout_s=400):
 
 
 class Project:
+    patience_s = 900
+
     def __init__(self, folder, programs):
         self.folder, self.programs = folder, programs
         self.printed = []
@@ -59,7 +61,7 @@ class Project:
         """`status` None takes any. Unless `secret`, the output is searched for secrets later."""
         with self.start(*command) as process:
             try:
-                out, err = process.communicate(timeout=900)
+                out, err = process.communicate(timeout=self.patience_s)
             finally:
                 kill(process)
         if not secret:
@@ -109,23 +111,21 @@ class Project:
         finally:
             self.stack_file(stack).write_text(before)
 
-    def kill_up_during_kubeadm_init(self, stack="local"):
-        begun = (
-            self.folder / ".zerolab/sandbox/local/machines/cp-1/upper/var/lib/zerolab/kubeadm.begun"
-        )
-        etcd = self.folder / ".zerolab/sandbox/local/machines/cp-1/etcd/member"
+    def kill_up_when(self, condition, stack="local"):
         with (self.state / f"killed-{stack}.log").open("w+") as log:
             with self.start(*pulumi_command(stack, *UP), stdout=log, stderr=log) as process:
                 try:
-                    wait_until(
-                        lambda: (begun.exists() and etcd.exists()) or process.poll() is not None,
-                        "kubeadm",
-                    )
+                    wait_until(lambda: condition() or process.poll() is not None, "the moment")
                 finally:
                     kill(process)
             log.seek(0)
             assert process.returncode == -signal.SIGKILL, log.read()
         self.pulumi("cancel", "--yes", stack=stack)  # the lock of the killed process
+
+    def kill_up_during_kubeadm_init(self, stack="local"):
+        disk = self.folder / ".zerolab/sandbox/local/machines/cp-1"
+        signs = (disk / "upper/var/lib/zerolab/kubeadm.begun", disk / "etcd/member")
+        self.kill_up_when(lambda: all(sign.exists() for sign in signs), stack)
 
 
 def pulumi_command(stack, *arguments):

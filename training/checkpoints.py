@@ -1,6 +1,7 @@
 """Saves and restores a DeepSpeed engine, in a folder that every rank can write."""
 
 import contextlib
+import enum
 import shutil
 import time
 import uuid
@@ -11,7 +12,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from zerolab.training import resharding, saved, swap_restore
+from zerolab.training import pausing, resharding, saved, swap_restore
 from zerolab.training.contract import CHECKPOINT_FOLDER, CONTRACT_FOLDER, Contract, RunError
 from zerolab.training.resuming import layout
 
@@ -19,6 +20,13 @@ KEEP = 2
 _WRITER = ".writer"
 
 _Value = TypeVar("_Value")
+
+
+class Due(enum.IntEnum):
+    NO = 0
+    SAVE = 1
+    PAUSE = 2
+    """Save, and then stop."""
 
 
 class Checkpoints:
@@ -54,15 +62,20 @@ class Checkpoints:
         self._last = time.monotonic()
         return done
 
-    def due(self, step: int) -> bool:
-        run = self._contract.run
+    def due(self, step: int) -> Due:
         if self._contract.submission.trial:
-            return False
-        if step % run.checkpoint_steps == 0 or step == self._steps:
-            return True
-        late = torch.tensor([time.monotonic() - self._last > run.checkpoint_minutes * 60])
-        torch.distributed.broadcast(late, 0, self._group)
-        return bool(late)
+            return Due.NO
+        if step == self._steps:
+            return Due.SAVE
+        torch.distributed.broadcast(due := torch.tensor([self._due_here(step)]), 0, self._group)
+        return Due(int(due))
+
+    def _due_here(self, step: int) -> Due:
+        run = self._contract.run
+        if _first() and pausing.is_asked(self._folder.parent):
+            return Due.PAUSE
+        is_late = time.monotonic() - self._last > run.checkpoint_minutes * 60
+        return Due.SAVE if is_late or step % run.checkpoint_steps == 0 else Due.NO
 
     def save(self, engine: Any, step: int) -> None:
         with self._explained(step):

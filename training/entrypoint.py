@@ -10,7 +10,7 @@ import traceback
 from pathlib import Path
 from typing import Literal
 
-from zerolab.training import failures, hub, peaks, resuming, saved
+from zerolab.training import failures, hub, pausing, peaks, resuming, saved
 from zerolab.training.contract import (
     CHECKPOINT_FOLDER,
     LOG_FILE,
@@ -74,7 +74,7 @@ def _explained(error: Exception, contract: Contract) -> failures.Failure:
 
 def _train(contract: Contract) -> str:
     """Returns why it failed, if it did."""
-    if not _may_start(contract):
+    if not pausing.end(Path(contract.submission.folder)) and not _may_start(contract):
         return _gave_up(contract, "the Ray head was lost; `kubectl describe node` may say why")
     if contract.run.script:
         from zerolab.training import scripts
@@ -87,24 +87,36 @@ def _train(contract: Contract) -> str:
     source, tokens = _prepare(contract)
     from zerolab.training import ray_cluster, ray_ranks
 
+    folder = Path(contract.submission.folder)
     with ray_cluster.connected(contract):
         while True:
             try:
                 ray_ranks.fit(contract, source, tokens)
-                return ""
+                # Ranks that have paused end too, but without an export.
+                if contract.submission.trial or (folder / contract.export).exists():
+                    return ""
+                cause = "the pause is over"
             except Exception as error:
                 failure = _explained(error, contract)
-            if not failure.passing:
-                return failure.message
-            if not _may_start(contract):
-                return _gave_up(contract, failure.message)
-            print(f"starting again: {failure.message}", flush=True)
+                if not failure.passing:
+                    return failure.message
+                cause = failure.message
+            if pausing.is_asked(folder):
+                pausing.wait(folder, _newest_step(contract))
+            elif not _may_start(contract):
+                return _gave_up(contract, cause)
+            pausing.end(folder)
+            print(f"starting again: {cause}", flush=True)
+
+
+def _newest_step(contract: Contract) -> int:
+    found = saved.newest(saved.candidates(contract.submission))
+    return saved.step_of(found) if found else 0
 
 
 def _may_start(contract: Contract) -> bool:
     """Counts the starts from the newest checkpoint, in a file, which outlives the head."""
-    found = saved.newest(saved.candidates(contract.submission))
-    step = str(saved.step_of(found) if found else 0)
+    step = str(_newest_step(contract))
     with Path(contract.submission.folder, STARTS_FILE).open("a+") as stream:
         stream.write(f"{step}\n")
         stream.seek(0)

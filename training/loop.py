@@ -16,7 +16,7 @@ from deepspeed.runtime.fp16.unfused_optimizer import FP16_UnfusedOptimizer
 
 from zerolab.training import fast_paths, optimizers, peaks, scratch, swap_io
 from zerolab.training.checking import note
-from zerolab.training.checkpoints import Checkpoints
+from zerolab.training.checkpoints import Checkpoints, Due
 from zerolab.training.contract import (
     ADAPTER_FOLDER,
     MODEL_FOLDER,
@@ -101,9 +101,11 @@ def _train(contract: Contract, source: Path, tokens: Path, rank: int, memory: Re
             if len(held_out) and is_due:
                 evaluate(step)
                 started = time.monotonic()
-            if checkpoints.due(step):
+            if due := checkpoints.due(step):
                 checkpoints.save(engine, step)
                 started = time.monotonic()
+            if due is Due.PAUSE:
+                return
 
     if contract.submission.trial:
         return

@@ -79,6 +79,14 @@ class Kube:
     def call(self, method: str, path: str, body: object = None, **query: str) -> Object:
         return cast(Object, json.loads(self._request(method, path, body, query)))
 
+    def merge(self, path: str, change: Object) -> None:
+        """A JSON merge patch, in which None removes a key. Passes over an object that is gone."""
+        try:
+            self._request("PATCH", path, change, {}, "application/merge-patch+json")
+        except ApiError as error:
+            if error.status != 404:
+                raise
+
     def log(self, namespace: str, pod: str, container: str, previous: bool = False) -> str:
         """The end of a container's log, or why there is none."""
         query = {"container": container, "tailLines": "25", "previous": json.dumps(previous)}
@@ -88,9 +96,11 @@ class Kube:
             return error.message
         return text.decode(errors="replace").strip()
 
-    def _request(self, method: str, path: str, body: object, query: dict[str, str]) -> bytes:
-        # A PATCH is a server-side apply.
-        kind = "application/apply-patch+yaml" if method == "PATCH" else "application/json"
+    def _request(
+        self, method: str, path: str, body: object, query: dict[str, str], kind: str = ""
+    ) -> bytes:
+        # Any other PATCH is a server-side apply.
+        kind = kind or ("application/apply-patch+yaml" if method == "PATCH" else "application/json")
         try:
             response = self._client.call_api(
                 path,

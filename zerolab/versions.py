@@ -1,15 +1,35 @@
 """Every pinned program and image. Python packages are pinned in pyproject.toml and uv.lock."""
 
+from datetime import date
+from typing import NamedTuple
+
+
+class KubernetesMinor(NamedTuple):
+    newest: str
+    support_ends: date
+
+
+# A lab may have any of these. None is ever taken out, since a lab upgrades through each in turn.
+KUBERNETES_MINORS = {
+    "1.34": KubernetesMinor("1.34.3", date(2026, 10, 27)),
+    "1.35": KubernetesMinor("1.35.12", date(2027, 2, 28)),
+    "1.36": KubernetesMinor("1.36.8", date(2027, 6, 28)),
+}
+KUBERNETES = KUBERNETES_MINORS["1.36"].newest
+"""A new lab's."""
+SANDBOX_KUBERNETES = "1.34.3"
+"""A new sandbox lab's: the newest that conda-forge has built."""
+
 PULUMI = "3.277.0"
 PULUMI_KUBERNETES = "4.24.1"
 PULUMI_PROXMOX = "8.6.0"
-KUBERNETES = "1.34.3"
 FLANNEL = "0.28.11"
 KUBERAY = "1.8.0"
 KUEUE = "0.17.8"
 RAY = "2.61.0"
 
 RAY_IMAGE = f"docker.io/rayproject/ray:{RAY}-py311-cu130"
+PAUSE_IMAGE = "registry.k8s.io/pause:3.10.1"
 KUBERAY_IMAGE = f"quay.io/kuberay/operator:v{KUBERAY}"
 KUEUE_IMAGE = f"registry.k8s.io/kueue/kueue:v{KUEUE}"
 FLANNEL_IMAGE = f"ghcr.io/flannel-io/flannel:v{FLANNEL}"
@@ -71,9 +91,9 @@ FLANNEL_MODULE = f"github.com/flannel-io/flannel@v{FLANNEL}"
 # conda-forge packages and the Debian release from which the sandbox is made.
 GO_PACKAGES = ("go-nocgo=1.26",)
 SANDBOX_NODE_PACKAGES = (
-    f"kubernetes-server={KUBERNETES}",
-    f"kubernetes-node={KUBERNETES}",
-    f"kubernetes-client={KUBERNETES}",
+    f"kubernetes-server={SANDBOX_KUBERNETES}",
+    f"kubernetes-node={SANDBOX_KUBERNETES}",
+    f"kubernetes-client={SANDBOX_KUBERNETES}",
     "coredns=1.8.4",
     "cni-plugins=1.3.0",
 )

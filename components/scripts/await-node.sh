@@ -35,15 +35,19 @@ apply() {
 }
 
 check() {
-  local found name cordoned labelled count ready
+  local found name cordoned labelled count ready annotations
   api_answers || return 0
-  found=$(as_admin get node "$NODE" --ignore-not-found -o "jsonpath={.metadata.name},{.spec.unschedulable},{.metadata.labels.${LABEL//./\\.}},{.status.allocatable.nvidia\.com/gpu},{.status.conditions[?(@.type=='Ready')].status}")
-  IFS=, read -r name cordoned labelled count ready <<<"$found"
+  found=$(as_admin get node "$NODE" --ignore-not-found -o "jsonpath={.metadata.name},{.spec.unschedulable},{.metadata.labels.${LABEL//./\\.}},{.status.allocatable.nvidia\.com/gpu},{.status.conditions[?(@.type=='Ready')].status},{.metadata.annotations}")
+  IFS=, read -r name cordoned labelled count ready annotations <<<"$found"
   if [[ -z $name ]]; then
     finding by-hand Node registered "" "systemctl restart kubelet"
     return
   fi
-  [[ -z $cordoned ]] || finding by-hand "Node schedulable" true false "$kubectl uncordon $NODE" ""
+  if [[ $cordoned && $annotations == *"$MAINTENANCE"* ]]; then
+    finding warning "Node schedulable" true "in maintenance, until \`zerolab node resume\`"
+  elif [[ $cordoned ]]; then
+    finding by-hand "Node schedulable" true false "$kubectl uncordon $NODE" ""
+  fi
   expect "Node label $LABEL" "$( ((GPUS == 0)) || echo true)" "$labelled"
   # Only warnings, since both are so for a while after each boot.
   [[ $ready == True ]] || finding warning "Node ready" True "$ready"

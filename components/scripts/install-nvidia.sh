@@ -1,7 +1,7 @@
 # shellcheck shell=bash
 # NVIDIA's driver and container toolkit. DRIVER is a branch or one version; FLAVOUR is -open or empty.
 branch=${DRIVER%%.*}
-driver_package=nvidia-headless-no-dkms-$branch-server$FLAVOUR
+driver_package=$(driver_package)
 ours=/var/lib/zerolab/driver
 rebooted=/var/lib/zerolab/driver-rebooted
 toolkit_file=/etc/nvidia-container-runtime/config.toml
@@ -37,12 +37,14 @@ install_driver() {
   update_packages
   local offered series='' packages
   offered=$(offered_version "$driver_package")
-  [[ $offered ]] || fail "its package sources have no $driver_package" "use Ubuntu 24.04, and a branch that it has in nvidia.driver"
+  [[ $offered ]] || fail_for_sources "its package sources have no $driver_package" "use Ubuntu 24.04, and a branch that it has in nvidia.driver"
   # Ubuntu keeps only a branch's newest version, and turns a retired branch into a later one.
   is_pinned "$offered" || fail "Ubuntu offers driver ${offered%%-*} in place of $DRIVER" "set nvidia.driver: ${offered%%.*}, or \"${offered%%-*}\""
   [[ ! $(held_packages) =~ linux-image-[a-z]+(-hwe-[0-9.]+) ]] || series=${BASH_REMATCH[1]}
   packages=("$driver_package" "nvidia-utils-$branch-server" "linux-modules-nvidia-$branch-server$FLAVOUR-$kernel$series")
   (($(on_the_bus 0x0680) == 0)) || packages+=("nvidia-fabricmanager-$branch")
+  # A running job would lose its libraries.
+  ! is_in_cluster || require_drain
   write "$ours" <<<installing
   held_packages | xargs -r apt-mark unhold >/dev/null
   install_packages "${packages[@]}"
@@ -55,6 +57,7 @@ load_driver() {
   write "$modules_file" <<<nvidia-uvm
   modprobe nvidia-uvm || true
   if [[ $(loaded) != "${version%%-*}"* && ! -e $rebooted ]]; then
+    ! is_in_cluster || require_drain
     write "$rebooted" </dev/null
     reboot_and_run_again
   fi
@@ -63,9 +66,10 @@ load_driver() {
 }
 
 install_toolkit() {
+  forget_repository nvidia-container-toolkit
   if [[ $(installed_version nvidia-container-toolkit) != "$TOOLKIT"-* ]]; then
     local source=https://nvidia.github.io/libnvidia-container
-    add_repository nvidia-container-toolkit "$TOOLKIT" "$source/gpgkey" "$source/stable/deb/amd64"
+    use_repository nvidia-container-toolkit "$TOOLKIT" "$source/gpgkey" "$source/stable/deb/amd64"
     install_packages {nvidia-container-toolkit{,-base},libnvidia-container{1,-tools}}"=$TOOLKIT-*"
   fi
   nvidia-ctk config --config-file "$toolkit_file" --in-place "${toolkit_settings[@]/#/--set=}" >&2

@@ -1,21 +1,30 @@
 # shellcheck shell=bash disable=SC2154
-# Everything that kubeadm needs of a machine. What an image has already is not installed again.
+# What Kubernetes needs of a machine. What an image has already is not installed again.
 containerd_file=/etc/containerd/config.toml
 sysctl_file=/etc/sysctl.d/90-zerolab.conf
 modules_file=/etc/modules-load.d/zerolab.conf
-sysctls=(net.ipv4.ip_forward net.bridge.bridge-nf-call-iptables)
+limits_file=/etc/systemd/system/containerd.service.d/zerolab-limits.conf
+link_file=/etc/systemd/network/10-zerolab-flannel.link
+sysctls=(
+  'net.ipv4.ip_forward = 1'
+  'net.bridge.bridge-nf-call-iptables = 1'
+  # Unwritten pages of a file on NFS count against a pod's memory, and the pod is not slowed as
+  # they grow. So they are bounded for the machine, below the smallest pod's limit.
+  'vm.dirty_bytes = 134217728'
+  'vm.dirty_background_bytes = 33554432'
+)
 held=(kubeadm kubelet kubectl kubernetes-cni containerd containerd.io runc)
+# Containers inherit it. From containerd 2 on, they would start with 1,024 open files.
+limits=$'[Service]\nLimitNOFILE=524288'
+# With checksums left to a virtual network card, VXLAN packets can arrive damaged.
+link=$'[Match]\nOriginalName=flannel.1\n[Link]\nMACAddressPolicy=none\nTransmitChecksumOffload=false'
 
-install_kubernetes() {
-  local source=https://pkgs.k8s.io/core:/stable:/v${VERSION%.*}/deb
-  add_repository kubeadm "$VERSION" "$source/Release.key" "$source"
-  install_packages {kubeadm,kubelet,kubectl}"=$VERSION-*"
-}
-
-hold_packages() {
-  local package
-  for package in "${held[@]}"; do
-    [[ -z $(installed_version "$package") ]] || apt-mark hold "$package" >/dev/null
+# Those that this machine can set. In a container, only the network's are its own.
+own_sysctls() {
+  local setting name
+  for setting in "${sysctls[@]}"; do
+    name=${setting% = *}
+    [[ $name != net.* && ! -w /proc/sys/${name//.//} ]] || echo "$setting"
   done
 }
 
@@ -30,7 +39,7 @@ version = 2
 imports = ["/etc/containerd/conf.d/*.toml"]
 
 [plugins."io.containerd.grpc.v1.cri"]
-  sandbox_image = "$(kubeadm config images list --kubernetes-version "$VERSION" | grep /pause:)"
+  sandbox_image = "$PAUSE_IMAGE"
   restrict_oom_score_adj = $restrict
   cni = { bin_dir = "/opt/cni/bin", conf_dir = "/etc/cni/net.d" }
 
@@ -66,15 +75,18 @@ apply() {
   fi
   command -v containerd >/dev/null || install_packages containerd
   command -v mount.nfs >/dev/null || install_packages nfs-common
-  command -v kubeadm >/dev/null || install_kubernetes
-  [[ $(kubeadm version -o short) == "v$VERSION" ]] ||
-    fail "it has kubeadm $(kubeadm version -o short), and zerolab needs v$VERSION" "remove the packages kubeadm, kubelet and kubectl"
-  hold_packages
+  forget_repository kubeadm
+  hold_packages "${held[@]}"
 
   write "$modules_file" <<<br_netfilter
   [[ -d /proc/sys/net/bridge ]] || modprobe br_netfilter
-  printf '%s = 1\n' "${sysctls[@]}" | write "$sysctl_file"
+  own_sysctls | write "$sysctl_file"
   sysctl --quiet --load "$sysctl_file"
+  write "$link_file" <<<"$link"
+  if [[ -e /sys/class/net/flannel.1 ]] && systemctl is-active --quiet systemd-udevd; then
+    udevadm control --reload
+    udevadm trigger --action add /sys/class/net/flannel.1
+  fi
 
   for file in $(hosts_files); do
     grep -qxF "$API_ADDRESS $API_NAME" "$file" && continue
@@ -86,26 +98,18 @@ apply() {
     cp --backup=numbered "$containerd_file" "$containerd_file.before-zerolab"
   fi
   containerd_config >config.toml
-  if ! cmp -s config.toml "$containerd_file"; then
+  if ! cmp -s config.toml "$containerd_file" || ! cmp -s - "$limits_file" <<<"$limits"; then
     write "$containerd_file" <config.toml
-    systemctl restart containerd
+    write "$limits_file" <<<"$limits"
+    systemctl daemon-reload
+    systemctl restart containerd # pods go on running
   fi
-  systemctl enable --quiet containerd kubelet
+  systemctl enable --quiet containerd
   systemctl start containerd
   note_version containerd "$(containerd_version)"
 }
 
 containerd_version() { containerd --version | awk '{ print $3 }'; }
-
-check_kubernetes_version() {
-  local program found
-  for program in kubelet kubeadm; do
-    if [[ $program == kubelet ]]; then found=$(kubelet --version); else found=$(kubeadm version -o short); fi || true
-    [[ ${found##* } == "v$VERSION" ]] ||
-      finding by-hand "$program version" "v$VERSION" "${found##* }" \
-        "apt-get install --yes --reinstall --allow-downgrades --allow-change-held-packages '$program=$VERSION-*' && systemctl restart kubelet"
-  done
-}
 
 # kubelet mounts /shared anew for each pod.
 check_shared_mounts() {
@@ -125,22 +129,24 @@ check_shared_mounts() {
 }
 
 check() {
-  local file name
-  check_kubernetes_version
+  local file setting
   expect_noted_version containerd "$(containerd_version)"
   expect_held "${held[@]}"
   expect_file "$containerd_file" "$(containerd_config)"
   expect_file "$modules_file" br_netfilter
-  expect_file "$sysctl_file" "$(printf '%s = 1\n' "${sysctls[@]}")"
-  for name in "${sysctls[@]}"; do expect "$name" 1 "$(sysctl --values --ignore "$name")"; done
+  expect_file "$limits_file" "$limits"
+  expect_file "$link_file" "$link"
+  expect_file "$sysctl_file" "$(own_sysctls)"
+  while read -r setting; do
+    expect "${setting% = *}" "${setting#* = }" "$(sysctl --values --ignore "${setting% = *}")"
+  done < <(own_sysctls)
   for file in $(hosts_files); do expect_line "$file" "$API_ADDRESS $API_NAME" "$API_NAME"; done
   expect_active containerd
   expect_enabled containerd
-  expect_enabled kubelet
   check_shared_mounts
 }
 
 remove() {
   for file in $(hosts_files); do forget_api_name "$file"; done
-  rm -f "$sysctl_file" "$modules_file"
+  rm -f "$sysctl_file" "$modules_file" "$link_file"
 }

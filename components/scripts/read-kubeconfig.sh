@@ -27,7 +27,7 @@ restart_control_plane() {
 apply() {
   lasts_for_days "$RENEW_DAYS" || write "$pending" </dev/null
   if [[ -e $pending ]]; then
-    printf '%s\n' "$CONFIG" >kubeadm.yaml
+    kubeadm_config >kubeadm.yaml
     kubeadm certs renew all --config kubeadm.yaml >&2
     restart_control_plane
     rm "$pending"
@@ -40,9 +40,11 @@ apply() {
 }
 
 check() {
+  local config
+  config=$(kubeadm_config)
   [[ -e /etc/kubernetes/admin.conf ]] ||
     finding by-hand /etc/kubernetes/admin.conf present "" \
-      "printf '%s\n' ${CONFIG@Q} >/run/kubeadm.yaml && kubeadm init phase kubeconfig admin --config /run/kubeadm.yaml"
+      "printf '%s\n' ${config@Q} >/run/kubeadm.yaml && kubeadm init phase kubeconfig admin --config /run/kubeadm.yaml"
   warn_of_expiry due "${certificates[@]}" "$handed_out"
   warn_of_expiry warning /etc/kubernetes/pki/ca.crt
 }

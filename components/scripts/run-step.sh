@@ -8,8 +8,10 @@
 set -euo pipefail
 
 if [[ $1 == --run ]]; then
-  # shellcheck disable=SC1091
-  source ./values && source ./functions.sh && source ./findings.sh && source ./step.sh
+  for file in values {functions,findings,packages,kubernetes,step}.sh; do
+    # shellcheck disable=SC1090
+    source "./$file"
+  done
   "$2"
   exit
 fi

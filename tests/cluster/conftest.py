@@ -28,6 +28,8 @@ def write_project(project):
     runs["sharded"] = {**tiny, "zero": {"stage": 3}}
     runs["endless"] = {**tiny, "data": "rows.jsonl", "steps": 10**6, "checkpoint_steps": 50}
     runs["mortal"] = {**runs["endless"], "checkpoint_steps": 5, "zero": {"stage": 2}}
+    # Only a pause saves its checkpoints, and a restart that counted would end it.
+    runs["drained"] = {**runs["endless"], "checkpoint_steps": 10**6, "max_restarts": 0}
     runs["alone"] = {**runs["mortal"], "workers": 1}
     runs["starved"] = {**runs["alone"], "memory_per_worker": "2Gi", "check_memory": False}
     runs["starved"] |= {"model": "distilbert/distilgpt2", "max_restarts": 0}

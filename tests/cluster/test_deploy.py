@@ -3,7 +3,17 @@ import json
 import pytest
 from lab_project import UP
 
-CHECKS = ("nodes", "dns", "operator", "queue", "storage", "all-reduce", "configmaps", "quota")
+CHECKS = (
+    "kubernetes",
+    "nodes",
+    "dns",
+    "operator",
+    "queue",
+    "storage",
+    "all-reduce",
+    "configmaps",
+    "quota",
+)
 
 
 def test_verify_passes_and_proves_the_quota(lab):

@@ -18,6 +18,8 @@ from gpu_pods import assert_pods_see_only_their_gpus
 from lab_project import UP, wait_until
 from members import hand_made
 
+from zerolab import versions
+
 DESTROY = ("destroy", "--yes", "--skip-preview")
 SHARED = "/srv/zerolab/shared"
 INSIDE = ("sandbox", "exec", "--", "zerolab")
@@ -102,6 +104,7 @@ def test_the_same_machines_as_ssh_hosts(lab):
     give_gpus(lab, "worker-1", "10.200.0.11", 4)
     ssh = {"user": "ops", "key_file": ".zerolab/sandbox/local/id_ed25519"}
     shared = {"storage": {"protect": False}, "users": {"ada": {"gpus": 2}, "ben": {}}}
+    shared["kubernetes"] = versions.SANDBOX_KUBERNETES  # which the machines have
     lab.add_stack("hosts", {"ssh": ssh, "nodes": nodes, **shared})
     with lab.edited("12Gi", "64Ti", "hosts"):
         assert "set nodes.worker-1.memory:" in lab.pulumi(*UP, stack="hosts", status=None).stdout
@@ -110,7 +113,8 @@ def test_the_same_machines_as_ssh_hosts(lab):
     assert_pods_see_only_their_gpus(lab, {"three": 3, "one": 1, "none": 0})
     # NCCL cannot use a stand-in for the driver.
     checks = lab.report(*INSIDE, "verify", "hosts", status=1)["checks"]
-    assert [check["name"] for check in checks if check["status"] != "ok"] == ["all-reduce"]
+    faults = {check["name"]: check["status"] for check in checks if check["status"] != "ok"}
+    assert faults == {"kubernetes": "warning", "all-reduce": "failed"}
     assert "precious" in lab.zerolab(*INSIDE, "ls", "hosts").stdout
     assert "belongs to the lab zerolab/hosts" in lab.pulumi(*UP, status=None).stdout
 
@@ -170,12 +174,12 @@ def test_the_timer_tells_of_drift_once_and_of_recovery_once(lab):
     with scheduled(lab, "worker-1", "hosts") as received:
         wait_until(lambda: len(received("/beat")) >= 2, "two checks")
         [message] = received("/hook")
-        assert message["title"] == "zerolab hosts: drifted (1 change)"
+        assert message["title"] == "zerolab hosts: drifted (1 change, 1 warning)"
         assert "ResourceQuota/ai-training-quota spec.hard.services" in message["message"]
         patch_quota('{"services": null}')
         beats = len(received("/beat"))
         wait_until(lambda: len(received("/beat")) >= beats + 3, "three more")
-        assert [m["title"] for m in received("/hook")[1:]] == ["zerolab hosts: clean"]
+        assert [m["title"] for m in received("/hook")[1:]] == ["zerolab hosts: clean (1 warning)"]
 
 
 def test_the_same_machines_as_a_cluster_that_exists(lab):

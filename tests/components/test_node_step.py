@@ -5,7 +5,6 @@ import pytest
 
 from zerolab.components.node_step import NodeStepProvider
 from zerolab.components.ssh import SCRIPTS
-from zerolab.components.step_findings import read_findings
 
 DAY_S = 86400
 
@@ -40,17 +39,23 @@ def test_cloud_init_may_end_with_warnings_but_not_with_errors(tmp_path, status, 
     assert (result.returncode == 0, "its log" in result.stderr) == (passes, not passes)
 
 
-@pytest.mark.parametrize(("kubelet", "found"), [("v1.34.3", []), ("v1.35.0", ["v1.35.0"])])
-def test_another_kubelet_is_a_finding_with_its_command(tmp_path, kubelet, found):
-    for name, printed in ("kubelet", f"Kubernetes {kubelet}"), ("kubeadm", "v1.34.3"):
-        (tmp_path / name).write_text(f"#!/bin/sh\necho {printed}\n")
-        (tmp_path / name).chmod(0o755)
-    printed = subprocess.check_output(
-        ["bash", "-euc", ". ./findings.sh && . ./prepare-node.sh && check_kubernetes_version"],
-        cwd=SCRIPTS,
-        env={"PATH": f"{tmp_path}:/usr/bin:/bin", "VERSION": "1.34.3", "NODE": "a"},
-        text=True,
-    )
-    findings = read_findings(printed)
-    assert [(f.field, f.actual) for f in findings] == [("kubelet version", v) for v in found]
-    assert all("'kubelet=1.34.3-*'" in finding.command for finding in findings)
+def checked(deployed, asked):
+    wish = {"asked": asked, "for_new_lab": {"1.35": "1.35.12"}.get(asked, "1.36.8")}
+    news = {"values": {"VERSION": wish["for_new_lab"]}, "kubernetes": wish}
+    olds = {"values": {"VERSION": deployed}} if deployed else {}
+    return NodeStepProvider().check(olds, news)
+
+
+@pytest.mark.parametrize(
+    ("deployed", "asked", "version"),
+    [(None, "", "1.36.8"), ("1.34.3", "", "1.34.3"), ("1.34.3", "1.35", "1.35.12")],
+)
+def test_the_version_follows_the_one_that_was_deployed(capsys, deployed, asked, version):
+    result = checked(deployed, asked)
+    assert (result.inputs["values"]["VERSION"], result.failures) == (version, [])
+    assert f"Kubernetes {version}, whose support end" in capsys.readouterr().err
+
+
+def test_a_version_that_cannot_be_reached_fails_the_check():
+    [failure] = checked("1.34.3", "1.36").failures
+    assert "cannot skip" in failure.reason

@@ -30,9 +30,11 @@ def test_ssh_hosts_get_a_cluster_and_the_planned_quota(declare):
     # These names are in users' states: changing one would reset a node.
     assert sorted(declared.of("NodeStep")) == [
         *("cluster-init", "cluster-join-gpu-1", "cluster-join-gpu-2", "cluster-kubeconfig"),
+        *("cluster-kubelet-cp-1", "cluster-kubelet-gpu-1", "cluster-kubelet-gpu-2"),
         *("cluster-nvidia-gpu-1", "cluster-nvidia-gpu-2"),
         *("cluster-prepare-cp-1", "cluster-prepare-gpu-1", "cluster-prepare-gpu-2"),
         *("machines-cp-1", "machines-gpu-1", "machines-gpu-2"),
+        *("machines_firewall-cp-1", "machines_firewall-gpu-1", "machines_firewall-gpu-2"),
         *("nodes-gpu-1", "nodes-gpu-2", "storage-export"),
     ]
 
@@ -46,7 +48,8 @@ def test_a_storage_node_serves_shared_and_stays_out_of_kubernetes(declare):
     lab = ssh_lab()
     lab["nodes"]["nas"] = {"role": "storage", "address": "192.0.2.20"}
     declared = declare(lab)
-    assert [name for name in declared.of("NodeStep") if "nas" in name] == ["machines-nas"]
+    on_it = {name for name in declared.of("NodeStep") if "nas" in name}
+    assert on_it == {"machines-nas", "machines_firewall-nas"}
     assert declared.of("NodeStep")["storage-export"]["values"]["CLIENTS"] == "192.0.2.11 192.0.2.12"
     assert declared["PersistentVolume", "zerolab-shared"]["spec"]["nfs"]["server"] == "192.0.2.20"
 

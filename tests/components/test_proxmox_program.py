@@ -48,7 +48,8 @@ def test_the_image_is_dated_checked_and_only_for_new_vms(declare, pve):
     assert (image["checksum"], image["overwrite"]) == (versions.UBUNTU_IMAGE_SHA256, False)
     assert image["fileName"] != declared["File", "image-pve2"]["fileName"]
     assert set(declared.options["VmLegacy", "cp-1"].ignore_changes) == {
-        *("disks[0].speed", "disks[1].speed", "disks[0].importFrom", "clone", "kvmArguments")
+        *("disks[0].speed", "disks[1].speed", "disks[0].importFrom", "clone", "kvmArguments"),
+        "poolId",
     }
 
 
@@ -106,9 +107,22 @@ def test_adding_a_node_changes_no_input_of_another(declare, pve, tmp_path):
     before = declare(lab)
     lab["nodes"]["a-new"] = {"host": "pve1", "address": "192.0.2.13"}
     after = Recorder().run(tmp_path, lab)
-    changed = {name for key, inputs in before.items() if after[key] != inputs for name in key[1:]}
+
+    def acted_on(inputs):
+        """Whom a step would drain is no reason to run it."""
+        return {key: value for key, value in inputs.items() if key not in ("drain", "scope")}
+
+    changed = {key[1] for key, inputs in before.items() if acted_on(after[key]) != acted_on(inputs)}
+    firewalls = {f"machines_firewall-{name}" for name in ("cp-1", "gpu-1", "gpu-2")}
     queue = {"zerolab", "zerolab-queue"}  # its size, and the rule that refuses larger jobs
-    assert changed == {"storage-export", "ai-training-quota", "lab-limits", *queue}
+    assert changed == {
+        "cluster-resume",
+        "storage-export",
+        "ai-training-quota",
+        "lab-limits",
+        *queue,
+        *firewalls,
+    }
 
 
 def test_what_the_doctor_finds_stops_the_preview_before_any_resource(declare, recorder, pve):

@@ -7,7 +7,7 @@ import httpx
 import pytest
 from fake_proxmox import TOKEN, Vm
 from fake_proxmox.accepted import CALLS
-from fake_proxmox.model import ApiError
+from fake_proxmox.model import POOL, ApiError
 from fake_proxmox.vms import power
 from labs import ROOT
 
@@ -44,6 +44,7 @@ def test_every_call_parameter_and_choice_is_in_the_published_schema():
 )
 def test_the_fake_refuses_what_proxmox_would(pve, form, status):
     url, header = f"{pve.endpoint}/api2/json/nodes/pve1/qemu", f"PVEAPIToken={TOKEN}"
+    form = {"pool": POOL, **form}
     response = httpx.post(
         url, data={"vmid": 200, **form}, headers={"Authorization": header}, verify=False
     )

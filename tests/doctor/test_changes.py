@@ -2,6 +2,7 @@
 
 import pytest
 from fake_proxmox import Vm
+from fake_proxmox.model import CHANGE_VMS, EVERYTHING, POOL
 from labs import example_on
 
 
@@ -13,6 +14,7 @@ def deployed(pve):
         notes = f"zerolab node {name} of the lab lab at 192.0.2.10, owner 01. Keep this line.\n"
         config = {
             "name": name,
+            "cpu": "host",
             "description": notes,
             "cores": 9 if gpu else 2,
             "memory": "36864" if gpu else "4096",
@@ -27,7 +29,7 @@ def deployed(pve):
             entry = f"node={host},path=0000:0{slot + 1}:00"
             pve.mappings[mapping] = {"description": notes, "map": [entry]}
             config[f"hostpci{slot}"] = f"mapping={mapping},pcie=1"
-        pve.vms[vm_id] = Vm(host, config, "running")
+        pve.vms[vm_id] = Vm(host, config, "running", pool=POOL)
     return pve
 
 
@@ -83,4 +85,34 @@ def test_a_second_lab_of_the_same_name_finds_nothing_of_its_own(doctor, deployed
         "cp-1": {"role": "control-plane", "host": "pve1", "address": "192.0.2.20"},
         "gpu-1": {"host": "pve1", "address": "192.0.2.21"},
     }
+    deployed.add_pool("zerolab-lab-192.0.2.20")
     assert doctor(example_on(deployed, nodes=nodes, runs={})) == (0, [])
+
+
+@pytest.mark.parametrize("how", ["by the release's commands", "as an administrator"])
+def test_a_wide_token_is_narrowed_without_ever_losing_the_labs_vms(doctor, deployed, how):
+    deployed.grant_as_the_release_did()
+    if how == "as an administrator":
+        deployed.grants, deployed.granted = {"/": set(EVERYTHING)}, {}
+    ours = list(deployed.vms)
+    for vm in deployed.vms.values():
+        vm.pool = None
+    deployed.pools = {"theirs"}
+    deployed.vms[300] = Vm("pve1", {"name": "payroll"}, pool="theirs")
+    code, [check] = doctor(example_on(deployed))
+    assert (code, check["status"]) == (0, "warning")
+    assert "another lab that shares this token" in check["fix"]
+
+    for line in check["fix"].splitlines():
+        deployed.run_pveum(line)
+        assert all(deployed.privileges(f"/vms/{vm_id}") >= CHANGE_VMS for vm_id in ours), line
+    assert not deployed.privileges("/vms/300") & CHANGE_VMS
+    assert doctor(example_on(deployed)) == (0, [])
+
+
+def test_a_vm_that_has_left_the_pool_is_put_back(doctor, deployed):
+    deployed.vms[100002011].pool = None
+    code, [check] = doctor(example_on(deployed))
+    assert code == 1
+    deployed.run_pveum(check["fix"])
+    assert doctor(example_on(deployed)) == (0, [])

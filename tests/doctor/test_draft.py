@@ -11,7 +11,7 @@ from zerolab.cli.main import app
 
 @pytest.fixture
 def init(pve, tmp_path):
-    def run(*options, code=0, grant=False):
+    def run(*options, code=0):
         arguments = ["init", str(tmp_path / "new"), "--from-proxmox", f"{pve.endpoint}/#v1:0:18"]
         result = CliRunner().invoke(app, [*arguments, "--ca-file", str(pve.ca_file), *options])
         assert result.exit_code == code, result.output
@@ -19,8 +19,7 @@ def init(pve, tmp_path):
             assert not (tmp_path / "new").exists()
             return result.output
         file = tmp_path / "new/stacks/Pulumi.lab.yaml"
-        if grant:
-            pve.run_pveum(CliRunner().invoke(app, ["doctor", str(file)]).stdout)
+        pve.run_pveum(CliRunner().invoke(app, ["doctor", str(file)]).stdout)
         checked = CliRunner().invoke(app, ["doctor", str(file)])
         assert checked.exit_code == 0, checked.output
         return yaml.safe_load(file.read_text())["config"]["zerolab:lab"], result.output
@@ -53,7 +52,7 @@ def test_it_fits_a_small_host_and_says_what_it_left_out(init, pve):
 
 def test_a_token_that_only_reads_is_enough_and_the_doctor_asks_for_the_rest(init, pve):
     pve.grants = {"/": {f"{kind}.Audit" for kind in ("Sys", "VM", "SDN", "Datastore", "Mapping")}}
-    assert len(init(grant=True)[0]["nodes"]) == 3
+    assert len(init()[0]["nodes"]) == 3
 
 
 def test_hosts_with_unlike_datastores_each_use_their_own(init, pve):

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 from fake_proxmox import TOKEN, Vm, device, gpu
-from fake_proxmox.model import EVERYTHING, GIB
+from fake_proxmox.model import CHANGE_VMS, EVERYTHING, GIB
 from labs import example_on
 from typer.testing import CliRunner
 
@@ -45,6 +45,7 @@ def twin(pve):
 NO_IOMMU = [{**entry, "iommugroup": -1} for entry in (*gpu(1), *gpu(2))]
 DISK = device("0000:05:00.0", "010802", "144d:a808", 2, "NVMe SSD")
 SWITCH = device("0000:c4:00.0", "068000", "10de:1af1", 70, "A100 NVSwitch")
+DESKTOP = "13th Gen Intel(R) Core(TM) i9-13900K"
 FAULTS = {
     "old": (lambda pve: setattr(pve, "version", "8.3.5"), "version", "8.4 or later"),
     "no host": (lambda pve: pve.hosts.pop("pve2"), "hosts", "did you mean pve1"),
@@ -67,11 +68,7 @@ FAULTS = {
     "few cores": (host(threads=8), "cores", "set nodes.gpu-2.cores: 8"),
     "no iommu": (host(devices=NO_IOMMU), "iommu", "IOMMU of pve2 is off"),
     "shared group": (host(devices=[*gpu(1), *gpu(2), DISK]), "iommu", "0000:05:00.0 (NVMe SSD)"),
-    "two in a group": (
-        host(devices=[{**entry, "iommugroup": 1} for entry in (*gpu(1), *gpu(2))]),
-        "iommu",
-        "0000:01:00 on pve2 shares",
-    ),
+    "desktop cpu": (host(cpu=DESKTOP), "cpu-type", "cpu_type: custom-zerolab-39-bits"),
     "no card": (host(devices=[*gpu(1), *gpu(3)]), "gpus", "0000:03:00 (GA102"),
     "not a gpu": (host(devices=[*gpu(1), {**DISK, "id": "0000:02:00.0"}]), "gpus", "is NVMe SSD"),
     "other card": (host(devices=[*gpu(1), *gpu(2, "2684", "4090")]), "gpus", "model: rtx-4090"),
@@ -136,6 +133,40 @@ def test_a_shared_datastore_must_hold_the_disks_of_all_hosts(doctor, pve):
     for each in pve.hosts.values():
         each.datastores["local-lvm"] |= {"shared": 1, "avail": 700 * GIB}
     assert "740Gi more of local-lvm, which" in words(doctor(example_on(pve))[1], "storage")
+
+
+def test_two_cards_of_one_iommu_group_may_go_to_one_vm_but_not_be_parted(doctor, pve):
+    host(devices=[{**entry, "iommugroup": 1} for entry in (*gpu(1), *gpu(2))])(pve)
+    assert doctor(example_on(pve)) == (0, [])
+    checks = doctor(example_on(pve, nodes__gpu_2__gpus__pci=["01:00"], runs={}))[1]
+    assert "0000:01:00 on pve2 shares" in words(checks, "iommu")
+
+
+@pytest.mark.parametrize(
+    ("cpu", "is_narrow"),
+    [
+        (DESKTOP, True),
+        ("Intel(R) Core(TM) Ultra 9 285K", True),
+        ("Intel(R) Xeon(R) E-2288G CPU @ 3.70GHz", True),
+        ("Intel(R) Xeon(R) CPU E5-2680 v4 @ 2.40GHz", False),
+        ("Intel(R) Xeon(R) Gold 6338 CPU @ 2.00GHz", False),
+        ("AMD Ryzen 9 7950X 16-Core Processor", False),
+    ],
+)
+def test_an_intel_desktop_needs_a_cpu_model_with_fewer_address_bits(doctor, pve, cpu, is_narrow):
+    host(cpu=cpu)(pve)
+    assert doctor(example_on(pve))[0] == is_narrow
+    assert doctor(example_on(pve, nodes__gpu_2__cpu_type="host")) == (0, [])
+    lab = example_on(pve, nodes__gpu_2__cpu_type="custom-zerolab-39-bits")
+    assert "no CPU model custom-zerolab-39-bits" in words(doctor(lab)[1], "cpu-type")
+    pve.cpu_models.add("custom-zerolab-39-bits")
+    assert doctor(lab) == (0, [])
+
+
+def test_a_missing_provider_is_named(doctor, pve, monkeypatch, tmp_path):
+    monkeypatch.setenv("PULUMI_HOME", str(tmp_path / "empty"))
+    monkeypatch.setenv("PATH", str(tmp_path / "empty"))
+    assert "zerolab tools install" in words(doctor(example_on(pve))[1], "plugin", "warning")
 
 
 def test_one_command_adds_both_content_kinds(doctor, pve):
@@ -220,9 +251,10 @@ def test_a_bad_token_is_explained_and_never_printed(doctor, pve, monkeypatch, to
     assert TOKEN[-36:] not in str(result)
 
 
-@pytest.mark.parametrize("privilege", sorted(EVERYTHING - {"VM.Clone"}))
+@pytest.mark.parametrize("privilege", sorted(EVERYTHING - {"VM.Clone", "Pool.Audit"}))
 def test_each_privilege_is_missed(doctor, pve, privilege):
-    pve.grants["/"].remove(privilege)
+    for granted in pve.grants.values():
+        granted.discard(privilege)
     assert privilege in words(doctor(example_on(pve))[1], "privileges").splitlines()[0]
 
 
@@ -231,8 +263,9 @@ def test_each_privilege_is_missed(doctor, pve, privilege):
     [("9.1.1", "VM.GuestAgent.Audit", "VM.Monitor"), ("8.4.1", "VM.Monitor", "VM.GuestAgent")],
 )
 def test_the_printed_commands_grant_what_that_version_needs(doctor, pve, version, agent, refused):
-    pve.version, pve.grants = version, {}
+    pve.version, pve.grants, pve.pools = version, {}, set()
     fix = words(doctor(example_on(pve))[1], "privileges")
     assert agent in fix and refused not in fix
     pve.run_pveum(fix)
+    assert not pve.privileges("/vms/300") & CHANGE_VMS
     assert doctor(example_on(pve)) == (0, [])

@@ -10,6 +10,7 @@ QEMU = NODE + "/qemu/{vmid}"
 STORE = NODE + "/storage/{storage}"
 
 FLAG, COUNT, ANY = "[01]", r"\d+", "(?s).*"
+POOL = r"[\w.-]+"
 VM_ID = r"[1-9]\d{2,8}"
 _DRIVE = dict.fromkeys(("backup", "iothread", "replicate"), FLAG) | {
     "file": ANY,
@@ -59,7 +60,7 @@ _WAIT = {"timeout": COUNT}
 CALLS = {
     "GET /version": {},
     "GET /nodes": {},
-    "GET /pools": {},
+    "GET /pools": {"poolid": POOL},
     "GET /access/permissions": {"path": "/.*"},
     "GET /cluster/nextid": {"vmid": VM_ID},
     "GET /cluster/resources": {"type": "vm"},
@@ -69,6 +70,7 @@ CALLS = {
     "PUT /cluster/mapping/pci/{id}": {"delete": ANY, **_MAPPING},
     "DELETE /cluster/mapping/pci/{id}": {},
     f"GET {NODE}/status": {},
+    f"GET {NODE}/capabilities/qemu/cpu": {},
     f"GET {NODE}/network": {"type": "any_bridge"},
     f"GET {NODE}/hardware/pci": {"pci-class-blacklist": ANY},
     f"GET {NODE}/query-url-metadata": {"url": "https?://.*", "verify-certificates": FLAG},
@@ -88,7 +90,7 @@ CALLS = {
         "checksum-algorithm": "sha256",
         "verify-certificates": FLAG,
     },
-    f"POST {NODE}/qemu": {"vmid": VM_ID, **VM_SETTINGS},
+    f"POST {NODE}/qemu": {"vmid": VM_ID, "pool": POOL, **VM_SETTINGS},
     f"GET {QEMU}/config": {},
     f"GET {QEMU}/pending": {},
     f"PUT {QEMU}/config": {"delete": ANY, **VM_SETTINGS},
@@ -96,6 +98,7 @@ CALLS = {
     f"PUT {QEMU}/resize": {"disk": r"[a-z]+\d+", "size": r"\d+[KMGT]?"},
     f"POST {QEMU}/clone": {
         "newid": VM_ID,
+        "pool": POOL,
         "full": FLAG,
         **dict.fromkeys(("name", "description", "storage", "target"), ANY),
     },

@@ -10,7 +10,9 @@ IMAGE_BYTES = 600 << 20
 MAPPING = "/cluster/mapping/pci"
 HANDLERS = {
     "GET /version": lambda pve, _: {"version": pve.version, "release": pve.version[:3]},
-    "GET /pools": lambda *_: [],
+    f"GET {NODE}/capabilities/qemu/cpu": lambda pve, *_, **__: [
+        {"name": name} for name in ("host", *pve.cpu_models)
+    ],
     "GET /access/permissions": lambda pve, query: {
         query["path"]: dict.fromkeys(pve.privileges(query["path"]), 1)
     },
@@ -56,11 +58,22 @@ def task_log(pve, _, node, upid):
     return [{"n": 1, "t": f"TASK {pve.tasks[upid]}"}]
 
 
+@handles("GET /pools")
+def pools(pve, query):
+    if name := query.get("poolid"):
+        members = [{"id": f"qemu/{vmid}"} for vmid, vm in pve.vms.items() if vm.pool == name]
+        return [{"poolid": name, "members": members}]
+    return [{"poolid": name} for name in pve.pools if pve.sees_pool(name)]
+
+
 @handles(f"GET {NODE}/status")
 def status(pve, _, node):
     pve.require(f"/nodes/{node}", "Sys.Audit")
     host = pve.hosts[node]
-    return {"cpuinfo": {"cpus": host.threads}, "memory": {"total": host.memory_gib * GIB}}
+    return {
+        "cpuinfo": {"cpus": host.threads, "model": host.cpu},
+        "memory": {"total": host.memory_gib * GIB},
+    }
 
 
 @handles(f"GET {NODE}/hardware/pci")

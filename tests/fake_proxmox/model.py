@@ -9,10 +9,14 @@ TOKEN = "zerolab@pve!deploy=0f6f7c1e-5a35-4c7b-9d0e-3b1f6a2c8d44"
 GIB = 2**30
 EVERYTHING = {
     *("Sys.Audit", "Sys.AccessNetwork", "SDN.Use", "VM.Allocate", "VM.Audit", "VM.Clone"),
+    "Pool.Audit",
     *("VM.PowerMgmt", "VM.GuestAgent.Audit", "Mapping.Audit", "Mapping.Modify", "Mapping.Use"),
     *(f"VM.Config.{kind}" for kind in SETTING_PRIVILEGES),
     *(f"Datastore.{kind}" for kind in ("Allocate", "AllocateSpace", "AllocateTemplate", "Audit")),
 }
+CHANGE_VMS = {name for name in EVERYTHING if name.startswith("VM.")} - {"VM.Audit", "VM.Clone"}
+POOL = "zerolab-lab-192.0.2.10"
+"""Of the four-GPU example, as the stack `lab`."""
 
 
 class ApiError(Exception):
@@ -57,6 +61,7 @@ class Host:
     devices: list = field(default_factory=lambda: [*gpu(1), *gpu(2)])
     online: bool = True
     threads: int = 32
+    cpu: str = "AMD EPYC 7302P 16-Core Processor"
     memory_gib: int = 128
     datastores: dict = field(default_factory=_datastores)
     bridges: dict = field(default_factory=lambda: {"vmbr0": {}})
@@ -69,6 +74,7 @@ class Vm:
     config: dict
     status: str = "stopped"
     kind: str = "qemu"
+    pool: str | None = None
     held: list = field(default_factory=list)
     booted: dict = field(default_factory=dict, compare=False)
     """The config with which it was started."""
@@ -94,7 +100,12 @@ class Cluster:
     version: str = "9.1.1"
     gateway: str = "192.0.2.1"
     tokens: set = field(default_factory=lambda: {TOKEN})
-    grants: dict = field(default_factory=lambda: {"/": set(EVERYTHING)})
+    grants: dict = field(default_factory=lambda: {"/": EVERYTHING - CHANGE_VMS})
+    roles: dict = field(default_factory=dict)
+    granted: dict = field(default_factory=dict)
+    """By path, the privileges of each role that `run_pveum` has granted."""
+    pools: set = field(default_factory=set)
+    cpu_models: set = field(default_factory=set)
     vms: dict = field(default_factory=dict)
     mappings: dict = field(default_factory=dict)
     missing_urls: set = field(default_factory=set)
@@ -109,11 +120,30 @@ class Cluster:
     endpoint: str = ""
     ca_file: object = None
 
+    def __post_init__(self):
+        self.add_pool(POOL)
+
+    def add_pool(self, name):
+        """The token may change the VMs of its pools, and no other."""
+        self.pools.add(name)
+        self.grants[f"/pool/{name}"] = CHANGE_VMS | {"VM.Audit", "Pool.Audit"}
+
+    def grant_as_the_release_did(self):
+        """No pool, and every VM."""
+        self.pools, self.grants = set(), {"/": EVERYTHING - CHANGE_VMS}
+        self.grants["/vms"] = CHANGE_VMS | {"VM.Audit"}
+        self.granted = {"/vms": [self.grants["/vms"]]}
+
     def privileges(self, path):
-        """A grant replaces those above it."""
+        """A grant replaces those above it, and a VM also has those of its pool."""
+        vm = self.vms.get(int(path[5:])) if path.startswith("/vms/") else None
         while path not in self.grants and path != "/":
             path = path.rpartition("/")[0] or "/"
-        return self.grants.get(path, set())
+        pooled = self.privileges(f"/pool/{vm.pool}") if vm and vm.pool else set()
+        return self.grants.get(path, set()) | pooled
+
+    def sees_pool(self, name):
+        return "Pool.Audit" in self.privileges(f"/pool/{name}")
 
     def require(self, path, *any_of):
         if not self.privileges(path) & set(any_of):
@@ -123,13 +153,25 @@ class Cluster:
         """Has a shell run the text's `pveum` lines, which must name our token and its user."""
         lines = [line for line in text.splitlines() if line.strip().startswith("pveum ")]
         script = "\n".join(['pveum() { echo "$*"; }', *lines])
-        roles, token_id = {}, TOKEN.partition("=")[0]
+        roles, token_id = self.roles, TOKEN.partition("=")[0]
         holders = ["--users", token_id.partition("!")[0], "--tokens", token_id]
         for line in subprocess.check_output(["bash", "-c", script], text=True).splitlines():
             match line.split():
                 case ["role", "add", role, "--privs", privileges]:
                     roles[role] = set(privileges.split(","))
                 case ["acl", "modify", path, "--roles", role, *rest] if rest == holders:
-                    self.grants[path] = self.grants.get(path, set()) | roles[role]
+                    self.granted.setdefault(path, [self.grants.get(path, set())])
+                    self.granted[path].append(roles[role])
+                    self.grants[path] = set().union(*self.granted[path])
+                case ["acl", "delete", path, "--roles", role, *rest] if rest == holders:
+                    self.granted[path] = [
+                        each for each in self.granted[path] if each != roles[role]
+                    ]
+                    self.grants[path] = set().union(*self.granted[path])
+                case ["pool", "add", pool]:
+                    self.pools.add(pool)
+                case ["pool", "modify", pool, "--vms", vm_id, "--allow-move", "1"]:
+                    assert pool in self.pools
+                    self.vms[int(vm_id)].pool = pool
                 case _:
                     raise AssertionError(line)

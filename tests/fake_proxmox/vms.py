@@ -35,8 +35,16 @@ def _find(pve, node, vmid, privilege):
     return pve.vms[vmid]
 
 
-def _refuse_taken(pve, vmid):
-    pve.require(f"/vms/{vmid}", "VM.Allocate")
+def _require(pve, vmid, pool, privilege):
+    """`pool` is the one in which the VM is being created."""
+    if not (pool and privilege in pve.privileges(f"/pool/{pool}")):
+        pve.require(f"/vms/{vmid}", privilege)
+
+
+def _refuse_taken(pve, vmid, pool):
+    if pool and pool not in pve.pools:
+        raise ApiError(f"pool '{pool}' does not exist")
+    _require(pve, vmid, pool, "VM.Allocate")
     if vmid in pve.vms:
         host = pve.vms[vmid].host
         raise ApiError(f"unable to create VM {vmid} - VM {vmid} already exists on node '{host}'")
@@ -61,17 +69,18 @@ def listing(pve, _):
             "name": vm.config.get("name", ""),
             "status": vm.status if pve.hosts[vm.host].online else "unknown",
             "maxmem": int(vm.config.get("memory", 512)) << 20,
+            **({"pool": vm.pool} if vm.pool and pve.sees_pool(vm.pool) else {}),
         }
         for vmid, vm in list(pve.vms.items())
         if "VM.Audit" in pve.privileges(f"/vms/{vmid}")
     ]
 
 
-def _permit(pve, vmid, settings):
+def _permit(pve, vmid, settings, pool=None):
     for key, value in settings.items():
         kind = key.rstrip("0123456789")
         [privilege] = (p for p, kinds in SETTING_PRIVILEGES.items() if kind in kinds.split())
-        pve.require(f"/vms/{vmid}", f"VM.Config.{privilege}")
+        _require(pve, vmid, pool, f"VM.Config.{privilege}")
         options = split(value, "host" if kind == "hostpci" else "file")
         if kind == "hostpci" and "host" in options:
             raise ApiError(f"only root can set '{key}' config for non-mapped devices")
@@ -129,11 +138,11 @@ def _drive(pve, vmid, node, config, key, options):
 
 @handles(f"POST {NODE}/qemu", HANDLERS)
 def create(pve, form, node):
-    _refuse_taken(pve, vmid := int(form.pop("vmid")))
-    _permit(pve, vmid, form)
+    _refuse_taken(pve, vmid := int(form.pop("vmid")), pool := form.pop("pool", None))
+    _permit(pve, vmid, form, pool)
 
     def work():
-        _store(pve, vmid, vm := Vm(node, {}), form)
+        _store(pve, vmid, vm := Vm(node, {}, pool=pool), form)
         pve.vms[vmid] = vm
 
     return task(pve, node, "qmcreate", vmid, work)
@@ -142,10 +151,10 @@ def create(pve, form, node):
 @handles(f"POST {QEMU}/clone", HANDLERS)
 def clone(pve, form, node, vmid):
     source = _find(pve, node, vmid, "VM.Clone")
-    _refuse_taken(pve, new := int(form["newid"]))
+    _refuse_taken(pve, new := int(form["newid"]), pool := form.get("pool"))
     config = json.loads(json.dumps(source.config).replace(f"base-{vmid}-", f"vm-{new}-"))
     config |= {"template": 0, "name": form["name"], "description": form["description"]}
-    made = {new: Vm(form.get("target", node), config)}
+    made = {new: Vm(form.get("target", node), config, pool=pool)}
     return task(pve, node, "qmclone", vmid, lambda: pve.vms.update(made))
 
 

@@ -6,12 +6,12 @@ stand-in, in packages with Ubuntu's names: a machine has as many cards as /dev/s
 
 import platform
 import re
-import shutil
 from pathlib import Path
 
 from zerolab import versions
 from zerolab.cache import cached, fingerprint
 from zerolab.sandbox import images
+from zerolab.sandbox.packages import write_index, write_package
 from zerolab.sandbox.template import build_template
 from zerolab.tools import go
 from zerolab.tools.process import run
@@ -55,19 +55,18 @@ def _build_kit(kit, root, programs):
     (kit / "etc/apt/sources.list").write_text("deb [trusted=yes] file:/opt/packages ./\n")
 
     packages = kit / "opt/packages"
-    _package(packages, "qemu-guest-agent", "8.2-1", _service("qemu-guest-agent", "sleep infinity"))
+    write_package(
+        packages, "qemu-guest-agent", "8.2-1", _service("qemu-guest-agent", "sleep infinity")
+    )
     toolkit = {f"usr/bin/{name}": programs / name for name in _TOOLKIT_PROGRAMS}
     for name in "nvidia-container-toolkit", "libnvidia-container1", "libnvidia-container-tools":
-        _package(packages, name, f"{versions.NVIDIA_TOOLKIT}-1", {})
-    _package(packages, "nvidia-container-toolkit-base", f"{versions.NVIDIA_TOOLKIT}-1", toolkit)
+        write_package(packages, name, f"{versions.NVIDIA_TOOLKIT}-1", {})
+    write_package(
+        packages, "nvidia-container-toolkit-base", f"{versions.NVIDIA_TOOLKIT}-1", toolkit
+    )
     for branch, version in DRIVERS.items():
         _driver(packages, branch, version, programs)
-    entries = (
-        f"{run('dpkg-deb', '--field', deb)}Filename: ./{deb.name}\nSize: {deb.stat().st_size}\n"
-        f"SHA256: {run('sha256sum', deb).split()[0]}\n\n"
-        for deb in sorted(packages.glob("*.deb"))
-    )
-    (packages / "Packages").write_text("".join(entries))
+    write_index(packages)
     run("chmod", "-R", "a+rX", kit)
 
 
@@ -97,7 +96,7 @@ def _driver(packages, branch, version, programs):
         f"linux-modules-nvidia-{{}}-server-open-{kernel}": module,
     }.items():
         others = ", ".join(pattern.format(other) for other in DRIVERS if other != branch)
-        _package(packages, pattern.format(branch), f"{version}-0ubuntu1", files, others)
+        write_package(packages, pattern.format(branch), f"{version}-0ubuntu1", files, others)
     for file in packages.glob("library*"):
         file.unlink()
 
@@ -110,17 +109,3 @@ def _service(name, command, kind="simple"):
         f"[Service]\nType={kind}\nExecStart={command}\n",
         f"{units}/multi-user.target.d/{name}.conf": f"[Unit]\nWants={name}.service\n",
     }
-
-
-def _package(folder, name, version, files, conflicts=""):
-    control = f"Package: {name}\nVersion: {version}\nArchitecture: amd64\nMaintainer: zerolab\n"
-    control += f"Conflicts: {conflicts}\n" * bool(conflicts) + "Description: a stand-in\n"
-    tree = folder / "tree"
-    for path, content in {"DEBIAN/control": control, **files}.items():
-        (tree / path).parent.mkdir(parents=True, exist_ok=True)
-        (tree / path).write_bytes(
-            content.encode() if isinstance(content, str) else content.read_bytes()
-        )
-        (tree / path).chmod(0o644 if "systemd" in path else 0o755)
-    run("dpkg-deb", "-Znone", "--root-owner-group", "--build", tree, folder / f"{name}.deb")
-    shutil.rmtree(tree)

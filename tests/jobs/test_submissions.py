@@ -27,7 +27,8 @@ class Cluster:
             "state": {"waiting": {"message": "back-off"}},
             "lastState": {"terminated": {"reason": "Error", "exitCode": 1}},
         }
-        return [{"metadata": {"name": "head"}, "status": {"containerStatuses": [head]}}]
+        pod = {"metadata": {"name": "head"}, "spec": {"nodeName": "cp-1"}}
+        return [{**pod, "status": {"containerStatuses": [head]}}]
 
     def log(self, *_, previous):
         return "PermissionError: /tmp/ray" if previous else ""

@@ -16,6 +16,8 @@ from proxmox.guests import SandboxGuests
 from proxmox.provider import ProxmoxProject
 from reference import SETTINGS
 
+from zerolab import versions
+
 CP, GPU_1, GPU_2 = 300000020, 300000021, 300000022
 ADDRESSES = {"cp-1": 20, "gpu-1": 21, "gpu-2": 22, "extra": 23}
 SHARED = "/srv/zerolab/shared"
@@ -66,6 +68,7 @@ def _start_gate(lab):
 
 def _lab_file(pve):
     lab = example_on(pve, quota={"gpus": 0}, storage={"size": "2Gi"})
+    lab["kubernetes"] = versions.SANDBOX_KUBERNETES  # which the stand-in image has
     lab["network"] = {
         "cidr": "10.200.0.0/24",
         "gateway": "10.200.0.1",

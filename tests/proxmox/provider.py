@@ -23,14 +23,18 @@ needs_provider = pytest.mark.skipif(
 class ProxmoxProject(Project):
     """Its stack `local` is on `pve`."""
 
-    def __init__(self, folder, pve):
+    def __init__(self, folder, pve, programs=None):
         self.own_programs = folder.with_name("programs")
         self.own_programs.mkdir(parents=True)
         (self.own_programs / _NAME).symlink_to(BINARY)
-        super().__init__(folder, f"{self.own_programs}:{Path(sys.executable).parent}")
+        super().__init__(folder, f"{self.own_programs}:{programs or Path(sys.executable).parent}")
         self.pve = pve
         self.env |= {"SSL_CERT_FILE": str(pve.ca_file), "PROXMOX_VE_API_TOKEN": min(pve.tokens)}
         self.zerolab("init", ".")
+
+    def add_stack(self, stack, lab):
+        self.pve.add_pool(f"zerolab-{stack}-{lab['nodes']['cp-1']['address']}")
+        super().add_stack(stack, lab)
 
     def edit(self, changes):
         stack = yaml.safe_load(self.stack_file().read_text())

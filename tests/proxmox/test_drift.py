@@ -17,6 +17,11 @@ from zerolab import versions
 pytestmark = [needs_provider, pytest.mark.timeout(2400)]
 
 FIRST, SECOND = (f"zerolab-{GPU_2}-0000-0{bus}-00" for bus in (1, 2))
+SUPPORT = ("kubernetes", "support")  # of the version that the stand-in image has
+
+
+def warned_of(report):
+    return {(warning["resource"], warning["field"]) for warning in report["warnings"]}
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +34,7 @@ def test_a_new_lab_is_clean_and_proxmox_is_only_read(lab, monkeypatch):
     count = len(lab.pve.requests)
     monkeypatch.delitem(lab.env, "PROXMOX_VE_API_TOKEN")  # a schedule then takes the state's
     report = drift(lab, "clean")
-    assert (report["warnings"], report["steps"], lab.writes(count)) == ([], [], [])
+    assert (warned_of(report), report["steps"], lab.writes(count)) == ({SUPPORT}, [], [])
 
 
 def test_what_pulumi_can_undo_and_the_reboots_that_it_takes(lab):
@@ -129,13 +134,14 @@ def test_a_stopped_control_plane(lab):
 
 def test_old_certificates_and_full_storage_are_warnings(lab):
     short = {"apiVersion": "kubeadm.k8s.io/v1beta4", "kind": "ClusterConfiguration"}
-    short |= {"kubernetesVersion": versions.KUBERNETES, "certificateValidityPeriod": "240h"}
+    short |= {"kubernetesVersion": versions.SANDBOX_KUBERNETES, "certificateValidityPeriod": "240h"}
     renew = "kubeadm certs renew apiserver --config /tmp/short"
     lab.sh("cp-1", f"echo '{json.dumps(short)}' >/tmp/short && {renew}")
     lab.sh("cp-1", f"fallocate -l 1800M {SHARED}/big")
     lab.pve.hosts["pve2"].datastores["local-lvm"] |= {"used": 95 * GIB, "avail": 5 * GIB}
     report = drift(lab, "clean")
-    assert {(warning["resource"], warning["field"]) for warning in report["warnings"]} == {
+    assert warned_of(report) == {
+        SUPPORT,
         ("machine/cp-1", "certificate /etc/kubernetes/pki/apiserver.crt"),
         ("machine/cp-1", f"space in {SHARED}"),
         ("host/pve2", "space in local-lvm"),
@@ -143,7 +149,7 @@ def test_old_certificates_and_full_storage_are_warnings(lab):
     lab.sh("cp-1", f"rm {SHARED}/big")
     lab.pve.hosts["pve2"].datastores["local-lvm"] |= {"used": 100 * GIB, "avail": 900 * GIB}
     lab.up("--refresh")
-    assert drift(lab, "clean")["warnings"] == []
+    assert warned_of(drift(lab, "clean")) == {SUPPORT}
 
 
 def test_proxmox_that_does_not_answer_is_unknown_and_the_rest_is_reported(lab):

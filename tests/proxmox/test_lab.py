@@ -26,10 +26,14 @@ def statuses(report):
     return {check["name"]: check["status"] for check in report["checks"]}
 
 
+def away(lab):
+    return [n["metadata"]["name"] for n in lab.objects("nodes") if n["spec"].get("unschedulable")]
+
+
 def test_one_up_goes_from_no_vms_to_a_trained_model(lab):
     assert lab.gpus() == {"cp-1": 0, "gpu-1": 2, "gpu-2": 2}
     report = lab.report("verify", "local")
-    assert set(statuses(report).values()) == {"ok"}
+    assert {name for name, status in statuses(report).items() if status != "ok"} == {"kubernetes"}
     assert f"gpu-2 has 2 x Stand-in with driver {DRIVERS['580']}" in str(report)
     trained = lab.report("train", "local", "tiny")
     assert (trained["status"], trained["steps"]) == ("succeeded", 6)
@@ -71,7 +75,7 @@ def test_pods_see_the_gpus_that_they_asked_for_and_a_fifth_is_refused(lab):
 def test_verify_says_so_when_nccl_cannot_use_the_cards(lab):
     """As it cannot here, where the driver is a stand-in."""
     report = lab.report("verify", "local", status=1)
-    [failed] = (check for check in report["checks"] if check["status"] != "ok")
+    [failed] = (check for check in report["checks"] if check["status"] == "failed")
     assert failed["name"] == "all-reduce" and "failed on gpu-" in failed["message"]
     lab.edit({"quota.gpus": 0})
     lab.up()
@@ -89,7 +93,7 @@ def test_growing_storage_grows_the_filesystem_without_a_restart(lab):
         ("pod_cidr: 172.28.0.0/16", "pod_cidr: 172.30.0.0/16", "cannot change from 172.28.0.0/16"),
         ("size: 5Gi", "size: 4Gi", "cannot shrink"),
         ("address: 10.200.0.21", "address: 10.200.0.21\n        role: control-plane", "has one"),
-        ("    network:", "    kubernetes: 1.35.0\n    network:", "cannot move a cluster"),
+        ("kubernetes: 1.34.3", "kubernetes: 1.36", "cannot skip to 1.36"),
     ],
 )
 def test_an_edit_that_is_not_safe_is_refused(lab, key, value, words):
@@ -100,7 +104,11 @@ def test_an_edit_that_is_not_safe_is_refused(lab, key, value, words):
 def test_a_reboot_is_announced_and_is_a_clean_shutdown(lab):
     lab.edit({"nodes.gpu-1.memory": "14Gi"})
     assert "gpu-1 will be shut down and started again" in lab.said("preview")
+    cordoned = []
+    lab.pve.before = lambda call, _: call.endswith("/shutdown") and cordoned.append(away(lab))
     assert lab.up() == [("shutdown", "gpu-1"), ("start", "gpu-1")]
+    lab.pve.before = None
+    assert (cordoned, away(lab)) == ([["gpu-1"]], [])
     assert lab.gpus()["gpu-1"] == 2
 
 
@@ -120,6 +128,7 @@ def test_a_new_driver_rolls_out_node_by_node(lab):
     lab.up()
     for name in "gpu-1", "gpu-2":
         assert lab.sh(name, "nvidia-smi --query-gpu=driver_version").split() == [DRIVERS["590"]] * 2
+    assert away(lab) == []
     first_back = lab.sh("gpu-1", "stat -c %Y /run/nvidia-module")
     assert first_back <= lab.sh("gpu-2", "stat -c %Y /var/lib/zerolab/driver")
     with lab.edited("driver: 590", "driver: 590.99.01"):
@@ -129,7 +138,7 @@ def test_a_new_driver_rolls_out_node_by_node(lab):
 
 def test_certificates_renew(lab):
     short = {"apiVersion": "kubeadm.k8s.io/v1beta4", "kind": "ClusterConfiguration"}
-    short |= {"kubernetesVersion": versions.KUBERNETES, "certificateValidityPeriod": "240h"}
+    short |= {"kubernetesVersion": versions.SANDBOX_KUBERNETES, "certificateValidityPeriod": "240h"}
     renew = "kubeadm certs renew apiserver --config /tmp/short"
     lab.sh("cp-1", f"echo '{json.dumps(short)}' >/tmp/short && {renew}")
     served = "openssl s_client -connect 127.0.0.1:6443 </dev/null"
@@ -144,6 +153,7 @@ def test_adding_a_node_touches_no_other_and_removing_it_drains_it(lab):
     lab.edit({"nodes.extra": {"host": "pve2", "address": "10.200.0.23", "disk": "30Gi"}})
     lab.edit({"nodes.extra.cores": 2, "nodes.extra.memory": "12Gi"})
     touched = {name for name in lab.changes() if "extra" not in name}
+    touched -= {"cluster-resume", *(f"machines_firewall-{name}" for name in lab.gpus())}
     queue = {"zerolab", "zerolab-queue"}
     assert touched <= {"storage-export", "ai-training-quota", "lab-limits", "run-tiny", *queue}
     # As a day later, when every earlier join token has run out.
@@ -186,6 +196,7 @@ def test_a_new_ssh_key_replaces_nothing_and_the_old_one_stops_working(lab):
     assert set(lab.changes().values()) == {"update"}
     assert "started again, for the SSH key" in lab.said("preview")
     assert {kind for kind, _ in lab.up()} == {"shutdown", "start"}
+    assert away(lab) == []
     lab.on("gpu-1", "true")
     new, lab.key = lab.key, old
     lab.on("gpu-1", "true", status=255)

@@ -2,10 +2,12 @@
 
 import copy
 import json
+from dataclasses import replace
 
 import pytest
 from fake_proxmox import TOKEN, Vm
-from fake_proxmox.model import EVERYTHING
+from fake_proxmox.model import CHANGE_VMS, EVERYTHING
+from installs import install_without_torch, portable_python, release_source
 from lab_project import UP
 from labs import example_on
 from proxmox.provider import ProxmoxProject, needs_provider
@@ -13,6 +15,7 @@ from proxmox.provider import ProxmoxProject, needs_provider
 pytestmark = needs_provider
 
 CP, GPU_1, GPU_2 = 100002010, 100002011, 100002012
+POOL = "zerolab-local-192.0.2.10"
 DESTROY = ("destroy", "--yes", "--skip-preview")
 PROGRAM = """
 import pulumi
@@ -29,8 +32,8 @@ Vms("vms", stack, plan, survey, pulumi.Config("zerolab").get_secret("ssh_key"))
 
 @pytest.fixture
 def start(pve, tmp_path):
-    def project(name="first", **changes):
-        made = ProxmoxProject(tmp_path / name / "project", pve)
+    def project(name="first", programs=None, **changes):
+        made = ProxmoxProject(tmp_path / name / "project", pve, programs)
         (made.folder / "__main__.py").write_text(PROGRAM)
         made.add_stack("local", example_on(pve, runs={}, **changes))
         return made
@@ -46,10 +49,10 @@ def stranger():
 
 
 def test_the_privileges_that_the_doctor_asks_for_carry_a_lab_through_its_life(start, pve):
-    pve.grants = {}
     lab = start(
         nodes__gpu_2__scratch="100Gi", network__vlan=40, network__mtu=1400, network__dns="192.0.2.9"
     )
+    pve.grants, pve.pools = {}, set()
     pve.run_pveum(lab.zerolab("doctor", "local", status=1).stdout)
     pve.requests.clear()
     lab.pulumi(*UP)
@@ -58,6 +61,7 @@ def test_the_privileges_that_the_doctor_asks_for_carry_a_lab_through_its_life(st
         GPU_1: ["0000:01:00.0", "0000:02:00.0"],
         GPU_2: ["0000:01:00.0", "0000:02:00.0"],
     }
+    assert {vm.pool for vm in pve.vms.values()} == {POOL}
     assert "warning" not in lab.zerolab("doctor", "local").stdout
     assert lab.changes() == lab.changes("--refresh") == {}
 
@@ -76,6 +80,29 @@ def test_the_privileges_that_the_doctor_asks_for_carry_a_lab_through_its_life(st
     lab.pulumi(*DESTROY)
     assert (pve.vms, pve.mappings, pve.hosts["pve1"].files) == ({}, {}, set())
     assert [request for request in pve.requests if request[3] == 403] == []
+
+
+def test_a_released_lab_moves_into_the_pool_and_keeps_its_vms(start, pve, tmp_path):
+    programs = install_without_torch(tmp_path, portable_python(), release_source())
+    lab = start(programs=programs, storage__protect=False)
+    pve.grant_as_the_release_did()
+    lab.pulumi(*UP)
+    before, count = copy.deepcopy(pve.vms), len(pve.requests)
+
+    install_without_torch(tmp_path, portable_python())
+    assert "the token may change every VM" in lab.said(*UP)
+    pve.run_pveum(lab.zerolab("doctor", "local").stdout)
+    assert not pve.privileges("/vms/300") & CHANGE_VMS
+    assert "warning" not in lab.zerolab("doctor", "local").stdout
+    assert lab.changes() == lab.changes("--refresh") == {}
+    lab.pulumi(*UP, "--refresh")
+    assert pve.vms == {vm_id: replace(vm, pool=POOL) for vm_id, vm in before.items()}
+    assert lab.writes(count) == []
+
+    lab.edit({"nodes.gpu-2.disk": "200Gi"})
+    lab.pulumi(*UP)
+    lab.pulumi(*DESTROY)
+    assert pve.vms == {}
 
 
 def test_a_new_token_and_image_touch_no_vm_and_a_new_address_replaces_one(start, pve):

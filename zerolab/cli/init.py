@@ -49,14 +49,11 @@ def init(
 
 
 def _proxmox_steps(folder: str) -> str:
-    from zerolab.tools.pulumi import INSTALL_PROXMOX_PLUGIN
-
     return f"""
 Read stacks/Pulumi.{_STACK}.yaml, and then:
 
   cd {folder}
   zerolab tools install && eval "$(zerolab tools env {_STACK})"
-  {INSTALL_PROXMOX_PLUGIN}
   zerolab doctor {_STACK}
 {_PULUMI}
   pulumi stack init {_STACK} && pulumi up

@@ -48,7 +48,8 @@ _GROUPS = {
         "Stand-in machines on this computer. Needs Linux and root.",
         ("up", "down", "exec_", "build"),
     ),
-    "tools": ("The pinned Pulumi and its provider.", ("install", "env")),
+    "node": ("Maintenance of one of the lab's machines.", ("drain", "resume", "update")),
+    "tools": ("The pinned Pulumi and its providers.", ("install", "env")),
 }
 _PLAIN: dict[str, Any] = {
     "no_args_is_help": True,

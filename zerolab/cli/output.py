@@ -79,6 +79,7 @@ _EMPTY: dict[str, dict[str, object]] = {
     "plan": {
         "deploy_problems": [],
         "notes": [],
+        "kubernetes": None,
         "nodes": {},
         "quota": {"hard": None, "planned": None},
         "runs": {},

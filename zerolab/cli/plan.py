@@ -8,6 +8,7 @@ from zerolab.cli.output import JsonOption, StackArgument, out, print_json, print
 from zerolab.lab.stack import SHARED, find_stack
 from zerolab.lab.units import format_duration, format_size
 from zerolab.plan.choosing import Choice
+from zerolab.plan.kubernetes import KubernetesPlan, support_ends
 from zerolab.plan.load import load_plan
 from zerolab.plan.nodes import NodePlan
 from zerolab.plan.planner import Plan
@@ -29,6 +30,8 @@ def plan(stack: StackArgument, as_json: JsonOption = False) -> None:
         _print_nodes(planned)
     if planned.vms:
         _print_vms(planned)
+    if planned.kubernetes:
+        _print_kubernetes(planned.kubernetes)
     _print_quota(planned)
     for name, run in planned.runs.items():
         print_run(name, run)
@@ -62,6 +65,14 @@ def _print_vms(plan: Plan) -> None:
         disks = (f"{d.purpose} {d.size_gib}Gi on {d.datastore}" for d in vm.disks)
         rows.add_row(name, vm.host, vm.address, f"{vm.vm_id} ({origin})", ", ".join(disks))
     print_table(rows)
+    out.print()
+
+
+def _print_kubernetes(kubernetes: KubernetesPlan) -> None:
+    version = kubernetes.for_new_lab
+    out.print(f"A new lab gets Kubernetes {version}, supported until {support_ends(version)}.")
+    if not kubernetes.asked:
+        out.print("A lab that is deployed keeps its own version, which `zerolab verify` shows.")
     out.print()
 
 
@@ -153,6 +164,7 @@ def _as_json(plan: Plan) -> dict[str, Any]:
         "problems": [],
         "deploy_problems": [asdict(problem) for problem in plan.findings.blockers],
         "notes": plan.findings.notes,
+        "kubernetes": plan.kubernetes and plan.kubernetes.for_new_lab,
         "nodes": {name: _node_json(node, plan.vms.get(name)) for name, node in plan.nodes.items()},
         "quota": {
             "hard": plan.quota and plan.quota.as_quota(),

@@ -21,7 +21,8 @@ def up(stack: StackArgument = _LOCAL, as_json: JsonOption = False) -> None:
     plan = load_plan(found)
     if plan.source != "sandbox":
         raise UsageError(f"{found.label} takes its machines from {plan.source}, not from sandbox")
-    hosts = lifecycle.up(found, list(plan.nodes))
+    assert plan.kubernetes
+    hosts = lifecycle.up(found, list(plan.nodes), plan.kubernetes.for_new_lab)
     if as_json:
         print_json({"machines": {name: host.model_dump() for name, host in hosts.items()}})
         return

@@ -40,6 +40,7 @@ def status(
     """List submissions, who runs what, who waits and why, and what is used of the quota."""
     from zerolab.jobs.connect import reach
     from zerolab.jobs.files import open_files
+    from zerolab.jobs.maintenance import in_maintenance
     from zerolab.jobs.queue import read_queue, read_quota
     from zerolab.jobs.submissions import find_submissions, look, user_of
 
@@ -47,10 +48,11 @@ def status(
     with open_files(kube) as files:
         refs = find_submissions(files, which)[-limit:]
         states = [(look(kube, files, ref), user_of(files, ref)) for ref in refs]
-    queue, quota = read_queue(kube), read_quota(kube)
+    queue, quota, maintenance = read_queue(kube), read_quota(kube), in_maintenance(kube)
     if as_json:
         submissions = [{**state.as_json(), "user": user} for state, user in states]
-        print_json({"submissions": submissions, "queue": list(map(asdict, queue)), "quota": quota})
+        lab = {"queue": list(map(asdict, queue)), "quota": quota, "maintenance": maintenance}
+        print_json({"submissions": submissions, **lab})
         return
     _print_submissions(states)
     if queue:
@@ -59,6 +61,8 @@ def status(
     shown = (key for key in _QUOTA if hard.get(key, "0") != "0")
     amounts = (f"{used.get(key, 0)} of {hard[key]} {_QUOTA[key]}" for key in shown)
     out.print(f"\nQuota in use: {', '.join(amounts)}")
+    for node, since in maintenance.items():
+        out.print(f"{node} is in maintenance since {since}, and starts no job.")
 
 
 def _print_submissions(states: "list[tuple[State, str]]") -> None:

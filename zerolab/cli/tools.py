@@ -1,6 +1,7 @@
 """zerolab tools"""
 
 import shlex
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -11,11 +12,21 @@ from zerolab.plan.load import load_plan
 
 
 def install() -> None:
-    """Put Pulumi, its Kubernetes provider and KubeRay's CRDs in the cache."""
+    """Fetch Pulumi, the providers that this project's labs need, and the operators' CRDs."""
+    from zerolab.project.create import pin_toolchain
     from zerolab.tools import pulumi
 
     pulumi.install()
+    if any(map(_is_on_proxmox, Path("stacks").glob("Pulumi.*.yaml"))):
+        pulumi.install_proxmox_plugin()
+    if pin_toolchain(Path("Pulumi.yaml")):
+        err.print("Added `toolchain: pip` to Pulumi.yaml, so that it works in any folder.")
     err.print('Pulumi is ready. To use it in this shell: eval "$(zerolab tools env)"')
+
+
+def _is_on_proxmox(stack_file: Path) -> bool:
+    """Without reading the lab, which may have problems yet."""
+    return b"proxmox" in stack_file.read_bytes()
 
 
 def env(

@@ -28,6 +28,11 @@ class Case:
         assert self.plan.lab.proxmox
         return self.plan.lab.proxmox
 
+    @property
+    def pool(self) -> str:
+        label = next(iter(self.labels.values()))
+        return self.settings.pool or f"zerolab-{label.stack}-{label.control_plane}"
+
     @cached_property
     def vms(self) -> list[VmPlan]:
         """Those whose host can be asked."""

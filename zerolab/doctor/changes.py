@@ -8,7 +8,7 @@ from zerolab.doctor.case import Case, Findings
 from zerolab.doctor.survey import Guest
 from zerolab.plan.vms import INTERFACES, VmPlan
 
-_ENDS_RUNS = "runs on it are interrupted"
+_ENDS_RUNS = "its jobs are first asked to save a checkpoint, and go back into the queue"
 
 
 def check_changes(case: Case) -> Findings:
@@ -30,6 +30,13 @@ def check_changes(case: Case) -> Findings:
             message = f"{vm.name} will lose its network for a moment, for {replugs}"
             yield "warning", message, "reboot the VM after a new MTU, so that its pods get it too"
     yield "ok", "no VM is rebooted or replaced", ""
+
+
+def why_interrupted(case: Case, vm: VmPlan) -> str:
+    """Empty unless the deploy shuts this node's VM down."""
+    if not ((guest := case.deployed.get(vm.name)) and guest.running):
+        return ""
+    return _differences(_needs_restart(case, vm, guest)) if case.kept(vm) else "a new VM"
 
 
 def _replacement(case: Case, vm: VmPlan, guest: Guest) -> Findings:
@@ -80,6 +87,7 @@ def _needs_restart(case: Case, vm: VmPlan, guest: Guest) -> Iterator[Setting]:
     network = case.plan.lab.network
     yield "MiB of memory", guest.setting("memory", "current").get("current"), vm.memory_mib
     yield "cores", guest.config.get("cores", 1), vm.cores
+    yield "CPU type", guest.setting("cpu", "cputype").get("cputype"), vm.cpu_type
     held = " ".join(sorted(case.survey.held(guest)))
     yield "PCI devices", held, " ".join(sorted(vm.devices))
     address = guest.setting("ipconfig0")

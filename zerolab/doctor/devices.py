@@ -1,5 +1,7 @@
 """The GPUs: that each is there, is that card, and can be passed through."""
 
+import re
+
 from zerolab.doctor.case import Case, Findings
 from zerolab.doctor.survey import Device
 from zerolab.lab.cards import BY_DEVICE_ID
@@ -8,6 +10,10 @@ from zerolab.plan.vms import Label, VmPlan
 
 # VFIO lets a device share its group with the bridges that lead to it.
 _PCI_BRIDGE = "0604"
+# Intel's desktop and laptop processors, and the Xeons that are made from them.
+_NARROW_IOMMU = re.compile(r"Intel.*(Core\(TM\)|Pentium|Celeron|Xeon\(R\) (CPU )?(E3?-|W-1\d\d\d))")
+_CPU_MODEL = "zerolab-39-bits"
+_CPU_MODELS_FILE = "/etc/pve/virtual-guest/cpu-models.conf"
 
 
 def check_iommu(case: Case) -> Findings:
@@ -29,7 +35,7 @@ def check_iommu(case: Case) -> Findings:
                     f"{other.function} ({other.name})"
                     for other in devices
                     if other.group == card.group
-                    and other.address != card.address
+                    and other.address not in vm.devices
                     and not other.kind.startswith(_PCI_BRIDGE)
                 ]
                 if beside and card.function.endswith(".0"):
@@ -37,10 +43,39 @@ def check_iommu(case: Case) -> Findings:
                         "failed",
                         f"{card.address} on {host} shares IOMMU group {card.group} with "
                         f"{', '.join(beside)}",
-                        "move the card to a slot on the CPU's own lanes, or turn on ACS in the "
-                        "firmware",
+                        "a group goes to one VM whole: give all its cards to one node, move the "
+                        "card to a slot on the CPU's own lanes, or turn on ACS in the firmware",
                     )
-    yield "ok", "every card is alone in its IOMMU group", ""
+    yield "ok", "no card shares its IOMMU group with what stays outside its VM", ""
+
+
+def check_cpu_type(case: Case) -> Findings:
+    """Where the IOMMU is narrower than the CPU, firmware puts a card's memory beyond its reach."""
+    for vm in case.vms:
+        path, model = f"nodes.{vm.name}.cpu_type", case.survey.status(vm.host)["cpuinfo"]["model"]
+        if vm.cpu_type != "host":
+            listed = case.survey.get(f"/nodes/{vm.host}/capabilities/qemu/cpu")
+            if vm.cpu_type not in (entry["name"] for entry in listed):
+                message = f"{path}: {vm.host} shows this token no CPU model {vm.cpu_type}"
+                yield "failed", message, f"add it to {_CPU_MODELS_FILE}, or remove the key"
+        elif (
+            vm.devices and not case.plan.lab.nodes[vm.name].cpu_type and _NARROW_IOMMU.search(model)
+        ):
+            message = (
+                f"{vm.host} has an {model}, whose IOMMU may have fewer address bits than its CPU; "
+                f"{vm.name} may then fail to start, or to reach its cards' memory"
+            )
+            as_it_is = f"if its cards work, set {path}: host"
+            if case.survey.version < (9,):
+                yield "warning", message, f"Proxmox 9 has the setting for it; {as_it_is}"
+                continue
+            lines = rf"\ncpu-model: {_CPU_MODEL}\n\treported-model host\n\tguest-phys-bits 39\n"
+            fix = (
+                f"set {path}: custom-{_CPU_MODEL}, and as root on a Proxmox host, run once:\n"
+                f"printf '{lines}' >>{_CPU_MODELS_FILE}\nor, {as_it_is}"
+            )
+            yield "warning" if case.kept(vm) else "failed", message, fix
+    yield "ok", "no VM needs another CPU model", ""
 
 
 def check_gpus(case: Case) -> Findings:

@@ -29,6 +29,7 @@ _CHECKS: dict[str, Callable[[Case], Findings]] = {
     "memory": hosts.check_memory,
     "cores": hosts.check_cores,
     "iommu": devices.check_iommu,
+    "cpu-type": devices.check_cpu_type,
     "gpus": devices.check_gpus,
     "changes": changes.check_changes,
 }

@@ -7,12 +7,15 @@ from collections.abc import Iterator
 from zerolab.doctor.case import Case, Findings
 
 _CONFIG = ("CDROM", "Cloudinit", "CPU", "Disk", "HWType", "Memory", "Network", "Options")
+_CHANGE_VMS = ("VM.Allocate", "VM.PowerMgmt", *(f"VM.Config.{kind}" for kind in _CONFIG))
 _DISKS = ("Datastore.AllocateSpace", "Datastore.Audit")
 # A role for each kind of path: a grant on a path replaces what is inherited from above it.
 _ROLES = {
     "ZerolabAudit": ("Sys.Audit",),
     "ZerolabDownload": ("Sys.AccessNetwork", "Sys.Audit"),
-    "ZerolabVms": ("VM.Allocate", "VM.Audit", "VM.PowerMgmt", *(f"VM.Config.{c}" for c in _CONFIG)),
+    "ZerolabVms": (*_CHANGE_VMS, "VM.Audit"),
+    "ZerolabSeeVms": ("Pool.Audit", "VM.Audit"),
+    "ZerolabCpus": ("Mapping.Audit", "Mapping.Use"),
     "ZerolabClone": ("VM.Audit", "VM.Clone"),
     "ZerolabDisks": _DISKS,
     "ZerolabImages": ("Datastore.Allocate", "Datastore.AllocateTemplate", *_DISKS),
@@ -33,15 +36,28 @@ def check_privileges(case: Case) -> Findings:
             continue
         if missing := set(roles[role]) - survey.privileges(path):
             lacking[grant_path, role] |= missing
+    pool = f"/pool/{case.pool}"
     if lacking:
         words = (f"{', '.join(sorted(names))} on {path}" for (path, _), names in lacking.items())
-        commands = _commands(survey.api.token, list(lacking), roles)
+        grants, for_pool = list(lacking), (pool, "ZerolabVms") in lacking
+        commands = [
+            *(_pool_commands(case) if for_pool else ()),
+            *_grant_commands(case, grants + [(pool, "ZerolabSeeVms")] * for_pool, roles),
+        ]
         fix = "\n".join(["as root on a Proxmox host, run:", *commands])
         yield "failed", f"the token lacks {'; '.join(words)}", fix
-    elif "VM.Audit" not in survey.privileges("/vms"):
-        message = "the token cannot see other VMs, so their memory and GPUs are not counted"
-        yield "warning", message, "grant it VM.Audit on /vms"
-    yield "ok", "the token has what the deploy needs", ""
+    elif wide := [path for path in ("/vms", "/pool") if survey.privileges(path) & {*_CHANGE_VMS}]:
+        # The VMs are in the pool, and the pool is granted, before anything is taken away.
+        grants = [(pool, "ZerolabVms"), *((path, "ZerolabSeeVms") for path in (pool, *wide))]
+        steps = [
+            "another lab that shares this token or its user would lose its VMs: if there is one, "
+            "first give this lab a user and a token of its own. As root on a Proxmox host, run:",
+            *_pool_commands(case),
+            *_grant_commands(case, grants, roles),
+            f"pveum acl delete /vms --roles ZerolabVms {_holders(case)}",
+        ]
+        yield "warning", "the token may change every VM of the cluster", "\n".join(steps)
+    yield "ok", f"the token has what the deploy needs, and may change only the VMs of {pool}", ""
 
 
 def _is_misspelt(case: Case, path: str) -> bool:
@@ -60,9 +76,17 @@ def _needs(case: Case) -> Iterator[tuple[str, str, str]]:
 
     settings = case.settings
     yield at("/", "ZerolabAudit")
+    # Other VMs' memory, cards and addresses count too.
+    if "VM.Audit" not in case.survey.privileges("/vms"):
+        yield at("/vms", "ZerolabSeeVms")
+    pool = f"/pool/{case.pool}"
     for vm in case.vms:
-        # Proxmox forgets a grant on one VM when that VM is destroyed.
-        yield f"/vms/{vm.vm_id}", "/vms", "ZerolabVms"
+        # A VM that exists has its pool's grants. One that is to be made in the pool has them too.
+        is_pooled = not case.kept(vm) and case.pool in case.survey.pools
+        yield pool if is_pooled else f"/vms/{vm.vm_id}", pool, "ZerolabVms"
+        # Proxmox knows this path, and asks for it, from 9.2 on.
+        if vm.cpu_type != "host" and case.survey.version >= (9, 2):
+            yield at(f"/mapping/cpu/{vm.cpu_type.removeprefix('custom-')}", "ZerolabCpus")
         for disk in vm.disks:
             yield at(f"/storage/{disk.datastore}", "ZerolabDisks")
         if vm.devices:
@@ -80,14 +104,27 @@ def _needs(case: Case) -> Iterator[tuple[str, str, str]]:
             yield f"{bridge}/{vlan}" if vlan else bridge, bridge, "ZerolabBridge"
 
 
-def _commands(
-    token: str, grants: list[tuple[str, str]], roles: dict[str, tuple[str, ...]]
+def _pool_commands(case: Case) -> Iterator[str]:
+    """Each may fail harmlessly, since the token cannot see a pool on which it has no grant yet."""
+    pool = shlex.quote(case.pool)
+    if case.pool not in case.survey.pools:
+        yield f"pveum pool add {pool}"
+    for guest in case.deployed.values():
+        if guest.pool != case.pool:
+            yield f"pveum pool modify {pool} --vms {guest.vm_id} --allow-move 1"
+
+
+def _grant_commands(
+    case: Case, grants: list[tuple[str, str]], roles: dict[str, tuple[str, ...]]
 ) -> Iterator[str]:
     for role in dict.fromkeys(role for _, role in grants):
         arguments = f"{role} --privs {','.join(roles[role])}"
         yield f"pveum role add {arguments} || pveum role modify {arguments}"
-    # A token with privilege separation has only what both it and its user have.
-    token_id = token.rpartition("=")[0]
-    holders = shlex.join(["--users", token_id.rpartition("!")[0], "--tokens", token_id])
     for path, role in grants:
-        yield f"pveum acl modify {shlex.quote(path)} --roles {role} {holders}"
+        yield f"pveum acl modify {shlex.quote(path)} --roles {role} {_holders(case)}"
+
+
+def _holders(case: Case) -> str:
+    """A token with privilege separation has only what both it and its user have."""
+    token_id = case.survey.api.token.rpartition("=")[0]
+    return shlex.join(["--users", token_id.rpartition("!")[0], "--tokens", token_id])

@@ -82,6 +82,8 @@ class Guest:
     memory_bytes: int
     config: Record
     """Empty for a container, and on a host that is down."""
+    pool: str | None = None
+    """None also if the token may not see that pool."""
 
     def __str__(self) -> str:
         return f"VM {self.vm_id} ({self.name}) on {self.host}"
@@ -144,12 +146,18 @@ class Survey:
                 running=entry.get("status") == "running",
                 memory_bytes=int(entry.get("maxmem", 0)),
                 config=(readable and self.api.config(host, vm_id)) or {},
+                pool=entry.get("pool"),
             )
         return guests
 
     @cached_property
     def mappings(self) -> dict[str, Record]:
         return {entry["id"]: entry for entry in self.get("/cluster/mapping/pci")}
+
+    @property
+    def pools(self) -> set[str]:
+        """Those on which the token has Pool.Audit."""
+        return {entry["poolid"] for entry in self.get("/pools")}
 
     def status(self, host: str) -> Record:
         found: Record = self.get(f"/nodes/{host}/status")

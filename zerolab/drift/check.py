@@ -20,6 +20,7 @@ from zerolab.drift.workspace import open_stack
 from zerolab.errors import UnreachableError, ZerolabError
 from zerolab.lab.reader import TOKEN_KEY, read_lab
 from zerolab.lab.stack import Stack
+from zerolab.plan.kubernetes import describe_support, is_upgrade_due
 from zerolab.proxmox import TOKEN_VARIABLE, ProxmoxApi, clean_token
 
 TIMEOUT_S = 40
@@ -57,6 +58,9 @@ def _check(stack: Stack, timeout_s: float, report: Report, secrets: list[str]) -
     secrets += _secrets(deployed, api)
 
     found = look(stack.name, deployed, api, timeout_s)
+    report.kubernetes = version = deployed.kubernetes
+    if version and deployed.lab.sandbox is None and is_upgrade_due(version):
+        found.warnings.append(Change("kubernetes", "support", "current", describe_support(version)))
     patterns = (lab or deployed.lab).drift.ignore
     report.ignored = [c for c in found.changes + found.warnings if _matches(c, patterns)]
     report.changes = [change for change in found.changes if change not in report.ignored]

@@ -6,6 +6,7 @@ from dataclasses import asdict
 from itertools import groupby
 
 from zerolab.drift.report import HERE, Change, Command, Report
+from zerolab.plan.kubernetes import describe_support, support_ends
 
 
 def repair(name: str, report: Report) -> list[Command]:
@@ -18,6 +19,7 @@ def as_json(name: str, report: Report) -> dict[str, object]:
     return {
         "status": report.status,
         **asdict(report),
+        "support_ends": report.kubernetes and str(support_ends(report.kubernetes)),
         "repair": list(map(asdict, repair(name, report))),
     }
 
@@ -55,6 +57,8 @@ def details(name: str, report: Report) -> Iterator[str]:
     elif report.changes and report.undeployed:
         yield "That also deploys the file's changes."
     yield from (f"Caution: {caution}" for caution in report.cautions)
+    if report.kubernetes and not any(warning.field == "support" for warning in report.warnings):
+        yield describe_support(report.kubernetes)
 
 
 def _list(

@@ -15,6 +15,7 @@ _CAUTIONS = {
     "driver package": "{node} will be rebooted, for its driver",
     "driver version": "{node} may be rebooted. Within the lab's nvidia.driver, this driver is kept",
     "containerd version": "this containerd is kept on {node}, and counts as deployed from then on",
+    "kubelet version": "{node} will be drained, for its kubelet",
     "/etc/kubernetes/kubelet.conf": "{node} will join the cluster anew",
 }
 

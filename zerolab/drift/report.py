@@ -62,6 +62,8 @@ class Report:
     steps: list[Step] | None = None
     """What Pulumi would do. None if it was not asked, or failed."""
     cautions: list[str] = field(default_factory=list)
+    kubernetes: str | None = None
+    """The version that was deployed."""
 
     @property
     def status(self) -> Status:

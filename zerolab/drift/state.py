@@ -28,9 +28,7 @@ class Deployed:
     resources: list[Properties]
 
     def outputs(self, kind: str) -> list[Properties]:
-        """Of each resource whose type ends so."""
-        found = (r for r in self.resources if r["type"].endswith(f":{kind}"))
-        return [_revealed(r.get("outputs", {})) for r in found if not r.get("delete")]
+        return outputs_of(self.resources, kind)
 
     @property
     def lab(self) -> Lab:
@@ -43,8 +41,22 @@ class Deployed:
     @property
     def control_plane(self) -> str | None:
         """None for a cluster that is not ours."""
+        return self._cluster_values().get("NODE")
+
+    @property
+    def kubernetes(self) -> str | None:
+        """The version. None for a cluster that is not ours."""
+        return self._cluster_values().get("VERSION")
+
+    def _cluster_values(self) -> dict[str, str]:
         steps = (step["values"] for step in self.outputs("NodeStep"))
-        return next((values["NODE"] for values in steps if "POD_CIDR" in values), None)
+        return next((values for values in steps if "TRAINING" in values), {})
+
+
+def outputs_of(resources: list[Properties], kind: str) -> list[Properties]:
+    """Of each resource whose type ends so."""
+    found = (r for r in resources if r["type"].endswith(f":{kind}"))
+    return [_revealed(r.get("outputs", {})) for r in found if not r.get("delete")]
 
 
 def _revealed(value: Any) -> Any:

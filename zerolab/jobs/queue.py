@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from kubernetes.utils import parse_quantity
@@ -46,15 +47,28 @@ def _labels(item: Object) -> dict[str, str]:
     return dict(item["metadata"].get("labels", {}))
 
 
-def _gpus(job: Object) -> int:
+def is_held(job: Object) -> bool:
+    return published.HELD_ANNOTATION in job["metadata"].get("annotations", {})
+
+
+def workload_path(kube: Kube, job: Object) -> str | None:
+    """None for a job outside the queue."""
+    found = kube.items(path_of(WORKLOADS, NAMESPACE), f"{_JOB_UID}={job['metadata']['uid']}")
+    return path_of(WORKLOADS, NAMESPACE, found[0]["metadata"]["name"]) if found else None
+
+
+def containers(job: Object) -> Iterator[tuple[int, Object]]:
+    """Those of its Ray cluster, each after the number of pods that have it."""
     cluster = job["spec"].get("rayClusterSpec", {})
-    groups = [cluster.get("headGroupSpec"), *cluster.get("workerGroupSpecs", [])]
+    for group in filter(None, [cluster.get("headGroupSpec"), *cluster.get("workerGroupSpecs", [])]):
+        for container in group["template"].get("spec", {}).get("containers", []):
+            yield group.get("replicas", 1) * group.get("numOfHosts", 1), container
+
+
+def _gpus(job: Object) -> int:
     return sum(
-        group.get("replicas", 1)
-        * group.get("numOfHosts", 1)
-        * int(parse_quantity(container.get("resources", {}).get("limits", {}).get(GPU, 0)))
-        for group in filter(None, groups)
-        for container in group["template"].get("spec", {}).get("containers", [])
+        count * int(parse_quantity(container.get("resources", {}).get("limits", {}).get(GPU, 0)))
+        for count, container in containers(job)
     )
 
 
@@ -80,6 +94,7 @@ def read_queue(kube: Kube) -> list[Entry]:
         queue, position, why = labels.get(QUEUE_LABEL, ""), None, ""
         if is_waiting(job):
             why = _why(by_job.get(metadata["uid"]), queue, ahead[queue])
+            why = "it needs a node that is in maintenance" if is_held(job) else why
             ahead[queue] += 1
             position = ahead.total()
         entry = Entry(

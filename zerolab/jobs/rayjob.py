@@ -71,6 +71,8 @@ def ray_job(contract: Contract, runtime: Runtime, queue: str | None = None) -> M
     metadata, limit_s = _metadata(contract), contract.run.time_limit_s
     if queue:
         metadata["labels"] |= {QUEUE_LABEL: queue, PRIORITY_LABEL: contract.run.priority}
+    if not (contract.run.script or contract.run.serving or contract.submission.trial):
+        metadata["annotations"] = {published.PAUSES_ANNOTATION: "true"}
     submitter = _pod(contract, runtime, SUBMITTER)
     submitter["spec"]["restartPolicy"] = "Never"
     head = _pod(contract, runtime, HEAD)

@@ -10,6 +10,7 @@ from typing import Any
 
 from zerolab.errors import UsageError, ZerolabError
 from zerolab.jobs.files import Files
+from zerolab.jobs.maintenance import describe, in_maintenance
 from zerolab.jobs.pod_states import crash_loop, trouble, waiting_for, why_failed
 from zerolab.jobs.queue import is_active, is_waiting, read_queue
 from zerolab.jobs.rayjob import RAYJOBS, job_name
@@ -183,6 +184,9 @@ def look(kube: Kube, files: Files, ref: Ref) -> State:
         why = f"waiting in the queue: {next(reasons, '') or 'it is next'}"
         return State(ref, "starting", why, parse_metrics(metrics), queued=True)
     pods = kube.items(path_of("pods", NAMESPACE), f"{SUBMISSION_LABEL}={ref.id}")
+    if any("nodeName" not in pod["spec"] for pod in pods) and (away := in_maintenance(kube)):
+        why = f"waiting for a node: {describe(away)}"
+        return State(ref, "starting", why, parse_metrics(metrics))
     if metrics:
         return State(ref, "running", trouble(pods), parse_metrics(metrics))
     if crash := crash_loop(kube, pods):

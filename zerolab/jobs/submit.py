@@ -1,5 +1,6 @@
 """Submits a planned run, once the cluster is known to be able to run it."""
 
+import logging
 import time
 from collections.abc import Iterator
 from dataclasses import replace
@@ -7,7 +8,7 @@ from dataclasses import replace
 from kubernetes.utils import parse_quantity
 
 from zerolab.errors import UnreachableError, ZerolabError
-from zerolab.jobs import inputs
+from zerolab.jobs import inputs, maintenance
 from zerolab.jobs.connect import whoami
 from zerolab.jobs.files import open_files
 from zerolab.jobs.queue import is_active
@@ -25,6 +26,8 @@ from zerolab.plan.resources import GPU, Resources
 from zerolab.plan.run_file import Limits
 from zerolab.plan.runs import RunPlan
 from zerolab.training.contract import CONTRACT_FOLDER, Submission
+
+log = logging.getLogger(__name__)
 
 POLL_S = 2
 _RECONNECT_S = 120
@@ -68,6 +71,13 @@ def submit_run(
 ) -> Ref:
     user, lab = whoami(kube), limits.lab
     queue = queue_of(lab, user) if lab.queue else None
+    if away := maintenance.in_maintenance(kube):
+        state = maintenance.describe(away)
+        if not queue:  # only the queue can let it wait for longer than a start may take
+            raise ZerolabError(state, "submit it after `zerolab node resume`")
+        log.warning(
+            "Note: %s. A job that does not fit the other nodes waits until that ends.", state
+        )
     presets = kube.call("GET", path_of("configmaps", NAMESPACE, published.PRESETS_MAP))["data"]
     # Kueue does not count a job that is older than the queue.
     outside = kube.items(path_of(RAYJOBS, NAMESPACE), f"!{QUEUE_LABEL}")
@@ -139,7 +149,8 @@ def _check_published(kube: Kube, stack: Stack, plan: Plan, name: str) -> None:
 
 
 def require_gpus(kube: Kube, needed: int) -> None:
-    nodes = filter(is_ready, kube.items(path_of("nodes"))) if needed else ()
+    listed = kube.items(path_of("nodes")) if needed else ()
+    nodes = (node for node in listed if is_ready(node) or maintenance.since(node))
     found = sum(int(node["status"]["allocatable"].get(GPU, 0)) for node in nodes)
     if found < needed:
         raise ZerolabError(

@@ -142,6 +142,11 @@ def _version(value: object) -> object:
     return str(int(value)) if isinstance(value, int | float) and value % 1 == 0 else value
 
 
+def _kubernetes_version(value: object) -> object:
+    """YAML reads 1.36 as a number."""
+    return str(value).strip().removeprefix("v") if isinstance(value, str | float) else value
+
+
 def matching(pattern: str, what: str, example: str) -> AfterValidator:
     def check(value: str) -> str:
         if not re.fullmatch(pattern, value):
@@ -200,6 +205,11 @@ DriverVersion = Annotated[
     Text,
     matching(r"[0-9]{3}(\.[0-9]+){0,2}", "a driver's branch or version", '580 or "580.95.05"'),
     BeforeValidator(_version),
+]
+KubernetesVersion = Annotated[
+    Text,
+    matching(r"1\.[0-9]{1,3}(\.(0|[1-9][0-9]{0,2}))?", "a Kubernetes version", "1.36 or 1.36.8"),
+    BeforeValidator(_kubernetes_version),
 ]
 SEVERAL = BeforeValidator(_several)
 Arguments = Annotated[list[Annotated[str, AfterValidator(_argument)]], BeforeValidator(_words)]

@@ -27,6 +27,7 @@ from zerolab.lab.fields import (
     HostName,
     Identifier,
     JumpHost,
+    KubernetesVersion,
     Name,
     PciAddress,
     Proxy,
@@ -87,6 +88,8 @@ class Proxmox(Section):
     scratch_datastore: Identifier | None = None
     image_datastore: Identifier = "local"
     bridge: Identifier = "vmbr0"
+    pool: Identifier | None = None
+    """The resource pool of the lab's VMs, which are all that its token may change."""
     image: Image | None = None
     """An uncompressed qcow2 cloud image, in place of the pinned one."""
     template: VmId | None = None
@@ -162,6 +165,10 @@ class Node(Section):
     disk_bytes: SizeBytes | None = Field(default=None, alias="disk")
     scratch_bytes: SizeBytes | None = Field(default=None, alias="scratch")
     vm_id: VmId | None = None
+    cpu_type: (
+        Annotated[Text, matching(r"host|custom-[\w.-]+", "host or a custom model", "custom-mine")]
+        | None
+    ) = None
     datastore: Identifier | None = None
     template: VmId | None = None
     """Like `datastore`, in place of the one under `proxmox`."""
@@ -323,8 +330,8 @@ class Lab(Section):
     ssh: Ssh | None = None
     sandbox: Annotated[Sandbox, BeforeValidator(lambda v: {} if v is True else v)] | None = None
     kubeconfig: Text | None = None
-    kubernetes: Text | None = None
-    """The version, which must be the pinned one."""
+    kubernetes: KubernetesVersion | None = None
+    """Without it, a lab keeps the version that it has."""
     network: Network = Network()
     nvidia: Nvidia = Nvidia()
     nodes: dict[Name, Node] = {}

@@ -131,6 +131,7 @@ def _check_entry(name: str, node: Node, source: str, findings: Findings) -> None
         findings.problem(f"{path}.address", "is missing", "give the machine's static IPv4 address")
     only_vms = {
         "scratch": node.scratch_bytes,
+        "cpu_type": node.cpu_type,
         "datastore": node.datastore,
         "template": node.template,
     }

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from dataclasses import astuple, dataclass
 from functools import partial
 
-from zerolab import versions
 from zerolab.lab.models import Model
 from zerolab.lab.schema import Lab, Precision
 from zerolab.plan.findings import Findings
 from zerolab.plan.gpus import plan_driver
 from zerolab.plan.hardware import Hardware, plan_hardware
+from zerolab.plan.kubernetes import KubernetesPlan, plan_kubernetes
 from zerolab.plan.network import NetworkPlan, plan_network
 from zerolab.plan.nodes import NodePlan
 from zerolab.plan.own_file import OwnFile
@@ -33,6 +33,7 @@ class Plan:
     nodes: dict[str, NodePlan]
     vms: dict[str, VmPlan]
     """In the order in which they are created."""
+    kubernetes: KubernetesPlan | None
     network: NetworkPlan
     driver: str
     """NVIDIA's: a branch, or one version."""
@@ -60,7 +61,7 @@ def plan_lab(
     findings = Findings()
     hardware = plan_hardware(lab, findings)
     source, nodes = hardware.source, hardware.all_nodes
-    _check_kubernetes(lab, findings)
+    kubernetes = plan_kubernetes(lab, source, findings)
     network = plan_network(lab, source, nodes, private_ca, findings)
     vms = plan_vms(lab, nodes, hardware.storage, findings) if source == "proxmox" else {}
     driver = plan_driver(lab, source, nodes, findings)
@@ -74,6 +75,7 @@ def plan_lab(
         source=source,
         nodes=nodes,
         vms=vms,
+        kubernetes=kubernetes,
         network=network,
         driver=driver,
         quota=hardware.quota,
@@ -107,13 +109,3 @@ def _plan_run(
     if run.deepspeed_config and not (file or preset_named(run.deepspeed_config)):
         model = Model(model.kind, model.revision)  # without its file, memory says nothing
     return plan_run(name, run, model, hardware, findings, file)
-
-
-def _check_kubernetes(lab: Lab, findings: Findings) -> None:
-    asked = (lab.kubernetes or versions.KUBERNETES).removeprefix("v")
-    if not f"{versions.KUBERNETES}.".startswith(f"{asked}."):
-        findings.problem(
-            "kubernetes",
-            f"this release deploys {versions.KUBERNETES}, and cannot move a cluster to {asked}",
-            "remove it",
-        )

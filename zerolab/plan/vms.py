@@ -49,6 +49,8 @@ class VmPlan:
     vm_id: int
     address: str
     cores: int
+    cpu_type: str
+    """With a stock model, the firmware has too few address bits for a large card's memory."""
     memory_mib: int
     disks: tuple[Disk, ...]
     devices: tuple[str, ...]
@@ -154,6 +156,7 @@ def _vm(
         vm_id=entry.vm_id or default_vm_id(node.address),
         address=node.address,
         cores=node.cores,
+        cpu_type=entry.cpu_type or "host",
         memory_mib=node.memory_bytes // MIB,
         disks=tuple(
             Disk(

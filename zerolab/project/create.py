@@ -1,5 +1,6 @@
 """Writes a new project. The template's files are links to those of zerolab's own project."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -7,13 +8,19 @@ from zerolab.errors import ZerolabError
 
 TEMPLATE = Path(__file__).parent / "template"
 # No `virtualenv`: the program runs in the Python that has zerolab, wherever that is.
-_PROJECT = """\
+# Without `toolchain`, Pulumi takes uv or Poetry if any folder above has a lock file of theirs.
+_RUNTIME = """\
+runtime:
+  name: python
+  options:
+    toolchain: pip
+"""
+_PROJECT = f"""\
 name: zerolab
 description: A lab for training language models
-runtime: python
-stackConfigDir: stacks
+{_RUNTIME}stackConfigDir: stacks
 """
-_IGNORED = ".zerolab/\n/runs/\n/model/\n__pycache__/\n*.kubeconfig\n*.scrape.yaml\n"
+_IGNORED = ".zerolab/\n/runs/\n/model/\n/*.html\n__pycache__/\n*.kubeconfig\n*.scrape.yaml\n"
 
 
 def create_project(folder: Path, more: Mapping[str, bytes] | None = None) -> list[Path]:
@@ -29,3 +36,13 @@ def create_project(folder: Path, more: Mapping[str, bytes] | None = None) -> lis
     with (folder / ".gitignore").open("a") as stream:
         stream.write("\n" * bool(stream.tell()) + _IGNORED)
     return [folder / name for name in files]
+
+
+def pin_toolchain(project_file: Path) -> bool:
+    """In a project that release 0.1.0 wrote. Returns whether the file has changed."""
+    before = project_file.read_bytes() if project_file.is_file() else b""
+    after = re.sub(rb"(?m)^runtime: python\r?\n", _RUNTIME.encode(), before)
+    if after == before or b"stackConfigDir: stacks" not in before:
+        return False
+    project_file.write_bytes(after)
+    return True

@@ -31,8 +31,13 @@ mount -t tmpfs -o mode=755 tmpfs /run
 bind "$ROOT" /run/template
 bind "$ADDITIONS/files" /run/additions
 bind "$DISK" /run/disk
+layers=/run/additions:/run/template
+if [[ ${KUBERNETES-} ]]; then
+  bind "$KUBERNETES" /run/kubernetes
+  layers=/run/kubernetes:$layers
+fi
 mkdir -p /run/disk/{upper,work} /run/root
-mount -t overlay overlay -o lowerdir=/run/additions:/run/template,upperdir=/run/disk/upper,workdir=/run/disk/work /run/root
+mount -t overlay overlay -o "lowerdir=$layers,upperdir=/run/disk/upper,workdir=/run/disk/work" /run/root
 cd /run/root
 
 # containerd's own overlays cannot stand on an overlay.

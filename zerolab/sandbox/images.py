@@ -9,6 +9,8 @@ from pathlib import Path
 
 from zerolab import versions
 from zerolab.plan.runtime import POD_GROUP, POD_USER
+from zerolab.sandbox import kubernetes
+from zerolab.tools.conda import conda_prefix
 from zerolab.tools.process import run
 
 WRAPPERS = Path(__file__).parent / "stand_ins"
@@ -30,20 +32,25 @@ class Image:
     path: str = _PATH
 
 
-def stand_in_images(
-    node: Path, python: Path, operator: Path, flanneld: Path, kueue: Path
-) -> list[Image]:
-    """`node` and `python` are conda prefixes."""
-    listing = ("config", "images", "list", f"--kubernetes-version={versions.KUBERNETES}")
-    pulled = run(node / "bin/kubeadm", *listing).split()
-    name = {re.split("[/:]", image)[-2]: image for image in pulled}
-    programs = ("kube-apiserver", "kube-controller-manager", "kube-scheduler", "kube-proxy")
-    coredns = {"/coredns": WRAPPERS / "coredns.sh", "/usr/local/bin/coredns": node / "bin/coredns"}
+def kubernetes_images(version: str) -> list[Image]:
+    """Those that kubeadm pulls."""
+    folder = kubernetes.programs(version)
+    pulled = run(folder / "kubeadm", "config", "images", "list", f"--kubernetes-version={version}")
+    name = {re.split("[/:]", image)[-2]: image for image in pulled.split()}
+    program = conda_prefix(versions.SANDBOX_NODE_PACKAGES) / "bin/coredns"
+    coredns = {"/coredns": WRAPPERS / "coredns.sh", "/usr/local/bin/coredns": program}
     return [
-        *(Image(name[p], {f"/usr/local/bin/{p}": node / "bin" / p}) for p in programs),
-        Image(name["pause"], entrypoint=["sleep", "infinity"]),
+        *(Image(name[p], {f"/usr/local/bin/{p}": folder / p}) for p in kubernetes.POD_PROGRAMS),
+        Image(name["pause"], {"/pause": WRAPPERS / "pause.sh"}, ["/pause"]),
         Image(name["etcd"], {"/usr/local/bin/etcd": WRAPPERS / "etcd.sh"}),
         Image(name["coredns"], coredns, ["/coredns"]),
+    ]
+
+
+def stand_in_images(python: Path, operator: Path, flanneld: Path, kueue: Path) -> list[Image]:
+    """`python` is a conda prefix."""
+    return [
+        *kubernetes_images(versions.SANDBOX_KUBERNETES),
         Image(versions.FLANNEL_IMAGE, {"/opt/bin/flanneld": flanneld}),
         Image(versions.FLANNEL_CNI_IMAGE, {"/flannel": WRAPPERS / "flannel.sh"}),
         Image(versions.KUBERAY_IMAGE, {"/manager": operator}, user="65532:65532"),

@@ -19,6 +19,8 @@ class Template(BaseModel):
 
     root: Path
     additions: Path
+    kubernetes: Path | None = None
+    """Packages and images of a version other than the one that `additions` has installed."""
     environment: Path
     environment_path: str
 

@@ -39,9 +39,9 @@ def _groups(folder: Path, layout: Layout) -> list[Path]:
     return [group for group in layout.cgroups if group.stem == _name(folder)]
 
 
-def up(stack: Stack, names: list[str]) -> dict[str, SandboxHost]:
+def up(stack: Stack, names: list[str], kubernetes: str) -> dict[str, SandboxHost]:
     """Boots the machines, from their old disks if they have any. Leaves running ones alone."""
-    template = build_template()
+    template = build_template(kubernetes)
     folder = stack.sandbox_dir
     folder.mkdir(parents=True, exist_ok=True, mode=0o700)
     with _lock(folder):
@@ -59,7 +59,8 @@ def up(stack: Stack, names: list[str]) -> dict[str, SandboxHost]:
                 _stop(folder)
                 raise
         hosts = {name: layout.hosts[name] for name in names}
-        offered = SandboxHosts(hosts=hosts, environment=Path(template.environment_path).name)
+        environment = Path(template.environment_path).name
+        offered = SandboxHosts(hosts=hosts, environment=environment, kubernetes=kubernetes)
         (folder / HOSTS_FILE).write_text(offered.model_dump_json(indent=2))
     return hosts
 

@@ -82,7 +82,7 @@ def run_machine(folder: Path, layout: Layout, name: str) -> None:
         "GATEWAY": GATEWAY,
         "DISK": str(disk),
         "EXPORTS": str(folder / "exports"),
-        **{key.upper(): str(value) for key, value in layout.template},
+        **{key.upper(): str(value) for key, value in layout.template if value},
     }
     unshare = ["unshare", "--net", "--mount", "--uts", "--ipc", "--pid", "--kill-child"]
     while True:

@@ -9,7 +9,7 @@ from pathlib import Path
 from zerolab import versions
 from zerolab.cache import cached, fingerprint
 from zerolab.plan import runtime
-from zerolab.sandbox import host, images
+from zerolab.sandbox import host, images, kubernetes, packages
 from zerolab.sandbox.layout import Template
 from zerolab.tools import go
 from zerolab.tools.conda import conda_prefix
@@ -21,7 +21,7 @@ _HERE = Path(__file__).parent
 _MACHINE_FILES = _HERE / "machine"
 
 
-def build_template() -> Template:
+def build_template(version: str = versions.SANDBOX_KUBERNETES) -> Template:
     host.require_root_on_linux()
     host.require_programs()
     node = conda_prefix(versions.SANDBOX_NODE_PACKAGES)
@@ -31,10 +31,11 @@ def build_template() -> Template:
         root = pool.submit(_root)
         environment = pool.submit(_environment, name, python)
         operator, flanneld, kueue = _operator(), _flanneld(), _kueue()
-    stand_ins = images.stand_in_images(node, python, operator, flanneld, kueue)
+    stand_ins = images.stand_in_images(python, operator, flanneld, kueue)
     return Template(
         root=root.result(),
         additions=_additions(root.result(), node, stand_ins),
+        kubernetes=_other_kubernetes(root.result(), version),
         environment=environment.result(),
         environment_path=f"{runtime.ENVIRONMENTS_ON_NODE}/{name}",
     )
@@ -102,7 +103,7 @@ def _additions(root: Path, node: Path, stand_ins: list[images.Image]) -> Path:
     def build(folder: Path) -> None:
         log.info("Packing stand-in images")
         files = shutil.copytree(_MACHINE_FILES, folder / "files")
-        programs = [node / "bin" / name for name in ("kubeadm", "kubelet", "kubectl")]
+        programs = [node / "bin" / name for name in kubernetes.NODE_PROGRAMS]
         plugins = [node / "lib/cni" / n for n in ("bridge", "host-local", "loopback", "portmap")]
         run("install", "-D", "-t", files / "usr/bin", *programs)
         run("install", "-D", "-t", files / "opt/cni/bin", *plugins)
@@ -112,3 +113,28 @@ def _additions(root: Path, node: Path, stand_ins: list[images.Image]) -> Path:
         images.write_archive(files / f"opt/images/{name}.tar", root, stand_ins)
 
     return cached(f"sandbox-additions-{name}", build)
+
+
+def _other_kubernetes(root: Path, version: str) -> Path | None:
+    """A layer with that version's packages and images, which a real node would download."""
+    if version == versions.SANDBOX_KUBERNETES:
+        return None
+    programs = kubernetes.programs(version)
+    recipe = [Path(source).read_bytes() for source in (__file__, images.__file__)]
+    name = f"kubernetes-{version}-{fingerprint(root, recipe, _contents(images.WRAPPERS))}"
+
+    def build(folder: Path) -> None:
+        for part in "opt/kubernetes", "opt/images", "etc/apt/sources.list.d":
+            (folder / part).mkdir(parents=True)
+        source = folder / "opt/kubernetes"
+        for program in kubernetes.NODE_PROGRAMS:
+            files = {f"usr/bin/{program}": programs / program}
+            packages.write_package(source, program, f"{version}-1.1", files)
+        packages.write_index(source)
+        listing = folder / "etc/apt/sources.list.d/sandbox.list"
+        listing.write_text("deb [trusted=yes] file:/opt/kubernetes ./\n")
+        archive = folder / f"opt/images/{name}.tar"
+        images.write_archive(archive, root, images.kubernetes_images(version))
+        run("chmod", "-R", "u=rwX,go=rX", folder)
+
+    return cached(f"sandbox-{name}", build)

@@ -4,6 +4,7 @@ import json
 import logging
 import shutil
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 from zerolab import versions
@@ -36,20 +37,24 @@ def module_source(module: str) -> Path:
 def build(
     target: Path,
     module: str,
-    package: str = "",
-    *,
+    *packages: str,
     main: str = "",
     link: str = "",
     cgo: bool = False,
+    replace: Sequence[str] = (),
 ) -> None:
-    """Builds a package of `module`, or a program that imports it and whose source is `main`."""
+    """Builds `module`, or its `packages`, or a program that imports it and whose source is `main`.
+
+    For several packages, `target` is a folder. `replace` has directives like `old=new@version`.
+    """
     log.info("Building %s from %s", target.name, module)
     with tempfile.TemporaryDirectory() as name:
         work = Path(name)
         _go("mod", "init", "build", cwd=work)
         # Not `go get`, which would also fetch what only the module's root package imports.
-        _go("mod", "edit", f"-require={module}", cwd=work)
+        _go("mod", "edit", f"-require={module}", *(f"-replace={r}" for r in replace), cwd=work)
         if main:
             (work / "main.go").write_text(main)
-        path = "." if main else f"{module.partition('@')[0]}/{package}".rstrip("/")
-        _go("build", *_QUICK, f"-ldflags=-s -w {link}", "-o", target, path, cwd=work, cgo=cgo)
+        root = "." if main else module.partition("@")[0]
+        paths = [f"{root}/{package}" for package in packages] or [root]
+        _go("build", *_QUICK, f"-ldflags=-s -w {link}", "-o", target, *paths, cwd=work, cgo=cgo)

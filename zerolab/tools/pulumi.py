@@ -19,6 +19,7 @@ from zerolab import cache, versions
 from zerolab.errors import UnreachableError, ZerolabError
 from zerolab.lab.stack import Stack
 from zerolab.tools import go
+from zerolab.tools.process import run
 
 log = logging.getLogger(__name__)
 
@@ -116,6 +117,26 @@ def _own_pulumi() -> Path | None:
 
 def _releases() -> list[Release]:
     return [PROVIDER] if _own_pulumi() else [CLI, PROVIDER]
+
+
+def has_proxmox_plugin() -> bool:
+    program = "pulumi-resource-proxmoxve"
+    home = Path(os.environ.get("PULUMI_HOME") or Path.home() / ".pulumi")
+    installed = home / f"plugins/resource-proxmoxve-v{versions.PULUMI_PROXMOX}" / program
+    return installed.exists() or bool(shutil.which(program))
+
+
+def install_proxmox_plugin() -> None:
+    """Only warns if it fails, since the project's Proxmox lab may not be the one in use."""
+    if has_proxmox_plugin():
+        return
+    log.info("Downloading the Proxmox provider")
+    variables = environment()
+    try:
+        run(program(variables), *INSTALL_PROXMOX_PLUGIN.split()[1:], env=variables)
+    except ZerolabError as error:
+        reason = error.message.splitlines()[-1]
+        log.warning("The Proxmox provider is not installed, which only its labs need: %s", reason)
 
 
 def install() -> None:

@@ -5,8 +5,8 @@ import time
 from pathlib import Path
 
 from zerolab.errors import ZerolabError
-from zerolab.jobs.queue import is_active
-from zerolab.jobs.rayjob import RAYJOBS
+from zerolab.jobs.maintenance import active_jobs
+from zerolab.jobs.queue import is_held
 from zerolab.jobs.submit import require_gpus
 from zerolab.jobs.training_pod import training_pod
 from zerolab.kube import ApiError, Kube, Object, path_of, why_waiting
@@ -22,7 +22,7 @@ _FIX = "see 'The all-reduce fails' in docs/troubleshooting.md"
 
 
 def check_all_reduce(kube: Kube, plan: Plan) -> str:
-    if any(map(is_active, kube.items(path_of(RAYJOBS, NAMESPACE)))):
+    if not all(map(is_held, active_jobs(kube))):
         raise SkippedError("a run is under way")
     assert plan.quota
     backend = "nccl" if plan.quota.gpus else "gloo"

@@ -1,19 +1,23 @@
 """Each check returns what it found, or raises with what is wrong and how to mend it."""
 
 import contextlib
+import functools
 import secrets
 import time
 from collections.abc import Callable
 
 from kubernetes.utils import parse_quantity
 
+from zerolab import versions
 from zerolab.checks import Check, exit_code
 from zerolab.errors import UnreachableError, ZerolabError
+from zerolab.jobs import maintenance
 from zerolab.jobs.files import Files, open_files
 from zerolab.jobs.rayjob import RAYJOBS
 from zerolab.kube import ApiError, Kube, condition, is_ready, path_of
 from zerolab.lab.stack import SHARED
 from zerolab.plan import published
+from zerolab.plan.kubernetes import describe_support, is_upgrade_due, minor_of
 from zerolab.plan.planner import Plan
 from zerolab.plan.published import NAMESPACE, SYSTEM_NAMESPACE
 from zerolab.plan.queue import DEFAULT_QUEUE, queue_of
@@ -26,21 +30,23 @@ _RETRY_S = 3
 _PROBE = f"{SHARED}/.verify"
 
 
-def run_checks(kube: Kube, plan: Plan, wait_s: float = 0) -> list[Check]:
+def run_checks(
+    kube: Kube, plan: Plan, wait_s: float = 0, allow_maintenance: bool = False
+) -> list[Check]:
     """For `wait_s`, a lab that does not pass is taken to be starting, and is checked again."""
     deadline = time.monotonic() + wait_s
     while time.monotonic() < deadline:
         # An API server refuses everyone until it has read its roles.
         with contextlib.suppress(UnreachableError, ApiError):
-            if not exit_code(checks := _run_once(kube, plan)):
+            if not exit_code(checks := _run_once(kube, plan, allow_maintenance)):
                 return checks
         time.sleep(_RETRY_S)
-    return _run_once(kube, plan)
+    return _run_once(kube, plan, allow_maintenance)
 
 
-def _run_once(kube: Kube, plan: Plan) -> list[Check]:
+def _run_once(kube: Kube, plan: Plan, allow_maintenance: bool) -> list[Check]:
     checks: dict[str, Callable[[Kube, Plan], str]] = {
-        "nodes": _nodes,
+        "nodes": functools.partial(_nodes, allow_maintenance=allow_maintenance),
         "dns": _dns,
         "operator": _operator,
         "queue": _queue,
@@ -50,8 +56,7 @@ def _run_once(kube: Kube, plan: Plan) -> list[Check]:
         "configmaps": _config_maps,
         "quota": _quota,
     }
-    kube.call("GET", "/version")
-    results: list[Check] = []
+    results = [_kubernetes(kube, plan)]
     for name, check in checks.items():
         try:
             if check is check_all_reduce and (exit_code(results) or not plan.quota):
@@ -64,9 +69,26 @@ def _run_once(kube: Kube, plan: Plan) -> list[Check]:
     return results
 
 
-def _nodes(kube: Kube, plan: Plan) -> str:
+def _kubernetes(kube: Kube, plan: Plan) -> Check:
+    version = kube.call("GET", "/version")["gitVersion"].removeprefix("v")
+    if not plan.kubernetes or minor_of(version) not in versions.KUBERNETES_MINORS:
+        return Check("kubernetes", "ok", f"Kubernetes {version}")
+    # A sandbox has no way out, and is not worth a build from source.
+    is_due = plan.source != "sandbox" and is_upgrade_due(version)
+    return Check("kubernetes", "warning" if is_due else "ok", describe_support(version))
+
+
+def _nodes(kube: Kube, plan: Plan, allow_maintenance: bool) -> str:
     live = {node["metadata"]["name"]: node for node in kube.items(path_of("nodes"))}
     names = [name for name, node in plan.nodes.items() if node.role != "storage"] or list(live)
+    cordoned = [name for name in names if live.get(name, {}).get("spec", {}).get("unschedulable")]
+    away = [name for name in cordoned if maintenance.since(live[name])]
+    if away and not allow_maintenance:
+        fix = f"when the work is done: zerolab node resume STACK {away[0]}"
+        raise ZerolabError(maintenance.describe(away), fix)
+    if by_hand := [name for name in cordoned if name not in away and plan.nodes]:
+        message = f"cordoned by hand, so no job starts there: {', '.join(by_hand)}"
+        raise ZerolabError(message, f"kubectl uncordon {' '.join(by_hand)}")
     if bad := [name for name in names if name not in live or not is_ready(live[name])]:
         fix = "check that the machine is running, and see `journalctl -u kubelet` on it"
         raise ZerolabError(f"not Ready: {', '.join(bad)}", fix)
