@@ -47,11 +47,11 @@ class Project:
 
     def start(self, *command, **options):
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options}
+        options.setdefault("stdin", subprocess.DEVNULL)
         return subprocess.Popen(
             command,
             cwd=self.folder,
             env=self.env,
-            stdin=subprocess.DEVNULL,
             text=True,
             start_new_session=True,
             **options,

@@ -1,11 +1,13 @@
 """Debian guests under QEMU's emulation, on a network namespace's bridge that leads nowhere."""
 
 import contextlib
+import os
 import secrets
 import shlex
 import subprocess
 from base64 import b64encode
 
+import psutil
 from lab_project import wait_until
 from vm.image import guest_image
 
@@ -15,6 +17,8 @@ from zerolab.tools.process import run
 
 OUTSIDER = "10.201.0.1"
 """The namespace's own address. Pulumi runs there, and to the lab it is any other machine."""
+SLOWER = int(os.environ.get("SLOWER", "4"))
+"""A guest's clock runs that many times slower, so that the lab's own time limits hold for it."""
 _SSH_OPTIONS = ("StrictHostKeyChecking=no", "UserKnownHostsFile=/dev/null", "LogLevel=ERROR")
 
 
@@ -45,9 +49,12 @@ class Network:
         options = "9p:ro,trans=virtio,cache=loose,msize=512000"
         lan = f"[Match]\nName=eth0\n[Network]\nAddress={address}/24\nGateway={OUTSIDER}\n"
         encoded = b64encode(lan.encode()).decode()
+        cycles_khz = int(psutil.cpu_freq().current * 1000)
         settings = [
             "root=/dev/vda rw console=ttyS0 mitigations=off net.ifnames=0",
             "systemd.wants=systemd-network-generator.service",
+            # The emulated cycle counter is the host's. The kernel is told that it counts faster.
+            f"tsc=reliable clocksource=tsc tsc_early_khz={cycles_khz * SLOWER}",
             f"systemd.hostname={name}",
             f"systemd.set_credential_binary=network.network.50-lan:{encoded}",
             *(f"systemd.mount-extra={tag}:{path}:{options}" for tag, path in shares.items()),

@@ -1,6 +1,7 @@
 """What only a real kernel shows. Each probe says whether the lab behaves as it should."""
 
 import json
+import subprocess
 import sys
 
 from zerolab import versions
@@ -66,15 +67,17 @@ def a_small_pod_writes_four_times_its_memory(lab):
 
 
 def a_folder_made_on_one_node_is_seen_at_once_on_the_other(lab):
-    """The other node's pod watches it, and the two clocks say how late it came."""
+    """A pod on the other node has just looked for it, and looks again when it is there."""
     parent = _in_pod(lab, "cp-1", "mktemp -d -p /shared").stdout.strip()
-    watch = f"until [ -d {parent}/new ]; do sleep 0.2; done; date +%s"
+    look = f"test -d {parent}/new"
     admin = ("kubectl", "--kubeconfig=/etc/kubernetes/admin.conf", "-n=ai-training")
-    command = lab.network.command("cp-1", *admin, "exec", "worker-1", "--", "bash", "-c", watch)
-    with lab.start(*command) as watcher:
-        made = int(_in_pod(lab, "cp-1", f"sleep 10 && mkdir {parent}/new && date +%s").stdout)
-        seen = int(watcher.communicate(timeout=300)[0])
-    return seen - made <= 3
+    script = f"{look}; echo looked; read; {look}"
+    command = (*admin, "exec", "-i", "worker-1", "--", "bash", "-c", script)
+    with lab.start(*lab.network.command("cp-1", *command), stdin=subprocess.PIPE) as watcher:
+        assert watcher.stdout.readline() == "looked\n"
+        lab.on("cp-1", "mkdir", f"{SHARED}{parent.removeprefix('/shared')}/new")
+        watcher.communicate("\n", timeout=300)
+    return not watcher.returncode
 
 
 def running_out_of_memory_kills_one_process(lab):

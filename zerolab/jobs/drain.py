@@ -1,11 +1,12 @@
 """Empties nodes of jobs. The lab's own standing pods stay, and come back with their node."""
 
+import contextlib
 import time
 from collections.abc import Callable, Collection, Iterator
 
 from zerolab.errors import ZerolabError
 from zerolab.jobs import maintenance
-from zerolab.jobs.files import open_files
+from zerolab.jobs.files import Files, open_files
 from zerolab.jobs.queue import is_held
 from zerolab.jobs.submissions import ref_of
 from zerolab.kube import Kube, Object, is_ready, path_of
@@ -56,6 +57,14 @@ def jobs_at_risk(kube: Kube, nodes: Collection[str]) -> Iterator[str]:
                 f"{_title(job)} cannot save a checkpoint on request: if it is interrupted, it "
                 "starts again with only what it has saved by itself"
             )
+
+
+def _ask_to_pause(files: Files, jobs: list[Object]) -> list[tuple[Object, str]]:
+    """Returns those that can, each with its folder."""
+    asked = [(job, ref.folder) for job in jobs if _pauses(job) and (ref := ref_of(job))]
+    for _, folder in asked:
+        files.write(f"{folder}/{PAUSE_FILE}", "")
+    return asked
 
 
 class Drain:
@@ -110,13 +119,10 @@ class Drain:
     def _save(self, jobs: list[Object], timeout_s: int) -> None:
         deadline, saving = time.monotonic() + timeout_s, {}
         with open_files(self._kube) as files:
-            for job in jobs:
-                if not (ref := ref_of(job)):
-                    continue
-                files.write(f"{ref.folder}/{PAUSE_FILE}", "")
+            for job, folder in _ask_to_pause(files, jobs):
                 # Before its first step, a run has nothing to lose.
-                if files.tail(f"{ref.folder}/{METRICS_FILE}", -1):
-                    saving[_title(job)] = ref.folder
+                if files.tail(f"{folder}/{METRICS_FILE}", -1):
+                    saving[_title(job)] = folder
                     self._say(f"Asking {_title(job)} to save a checkpoint")
             while saving and time.monotonic() < deadline:
                 time.sleep(_POLL_S)
@@ -142,6 +148,10 @@ class Drain:
                 )
                 break
             time.sleep(_POLL_S)
+        if any(map(_pauses, jobs)):
+            # Also for a run that was only starting: its next start is then no restart.
+            with contextlib.suppress(ZerolabError), open_files(self._kube) as files:
+                _ask_to_pause(files, jobs)
         released = maintenance.release_jobs(self._kube, jobs)
         for job in jobs:
             waits = "" if job in released else ", and waits for the end of the maintenance"
