@@ -146,18 +146,22 @@ def resume(scope: Scope, patient: bool) -> None:
             warn(f"{nodes} may still be in maintenance ({error.message}); see `zerolab status`")
 
 
+def _with_earlier_key(olds: Scope, news: Scope) -> Scope:
+    earlier_key = olds.get("scope", {}).get("private_key")
+    return {**news, "scope": {**news["scope"], "earlier_key": earlier_key}}
+
+
 class _RestartProvider(dynamic.ResourceProvider):
     """`restarts` says why VMs will be restarted, and is empty in the deploy after that."""
 
     serialize_as_secret_always = False  # it has no fields
 
     def create(self, props: Scope) -> dynamic.CreateResult:
-        if props.get("restarts"):
-            self._act(props["scope"])
+        self._act(props)
         return dynamic.CreateResult("restart", props)
 
     def update(self, _id: str, _olds: Scope, _news: Scope) -> dynamic.UpdateResult:
-        self._act({**_news["scope"], "earlier_key": _olds["scope"].get("private_key")})
+        self._act(_with_earlier_key(_olds, _news))
         return dynamic.UpdateResult(_news)
 
     def diff(self, _id: str, _olds: Scope, _news: Scope) -> dynamic.DiffResult:
@@ -165,32 +169,32 @@ class _RestartProvider(dynamic.ResourceProvider):
         changes = _news.get("restarts") or _olds.get("boots") != _news.get("boots")
         return dynamic.DiffResult(changes=bool(changes))
 
-    def _act(self, scope: Scope) -> None:
+    def _act(self, props: Scope) -> None:
         raise NotImplementedError
 
 
 class DrainProvider(_RestartProvider):
     def check(self, _olds: Scope, _news: Scope) -> dynamic.CheckResult:
         if _news.get("restarts"):
-            earlier_key = _olds.get("scope", {}).get("private_key")
-            name_jobs_at_risk({**_news["scope"], "earlier_key": earlier_key})
+            name_jobs_at_risk(_with_earlier_key(_olds, _news)["scope"])
         return dynamic.CheckResult(_news, [])
 
-    def _act(self, scope: Scope) -> None:
-        drain(scope)
+    def _act(self, props: Scope) -> None:
+        if props.get("restarts"):
+            drain(props["scope"])
 
 
 class ResumeProvider(_RestartProvider):
-    def _act(self, scope: Scope) -> None:
-        resume(scope, patient=True)
+    def _act(self, props: Scope) -> None:
+        resume(props["scope"], patient=True)
 
 
 @dataclass(frozen=True)
 class Restart:
     why: str
     """Empty unless this deploy restarts the VM."""
-    boot: str
-    """As `Machine.boot`."""
+    boot: list[pulumi.Input[str]]
+    """All that the VM is restarted for."""
 
 
 _SECRET = pulumi.ResourceOptions(additional_secret_outputs=["scope"])

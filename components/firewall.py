@@ -23,7 +23,7 @@ def firewall_values(
         "MACHINES": ", ".join(sorted(machine.address for machine in machines)),
         "POD_CIDR": network.pod_cidr,
         "SERVICE_CIDR": network.service_cidr,
-        "IN_CLUSTER": "" if plan.nodes[name].role == "storage" else "true",
+        "ROLE": plan.nodes[name].role,
         "CLOSE_NFS": "true" if closes_nfs else "",
         **(_proxmox(plan, survey) if survey else {"PROXMOX_HOSTS": "", "PROXMOX_PORTS": ""}),
     }

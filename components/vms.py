@@ -91,7 +91,8 @@ class Vms(pulumi.ComponentResource):
         last = pulumi.ResourceOptions(parent=self, depends_on=previous)
         claim = VmClaim(f"{vm.name}-claim", api, vm.vm_id, notes, last)
         mappings = [self._mapping(vm, device, notes, claim) for device in vm.devices]
-        restart = Restart(why_interrupted(self._case, vm), fingerprint(restart_settings(lab, vm)))
+        boot = fingerprint(restart_settings(lab, vm))
+        restart = Restart(why_interrupted(self._case, vm), [boot, self.public_key])
         self.restarts[vm.name] = restart
         after_claim = pulumi.ResourceOptions(parent=self, depends_on=[claim])
         scope = self._drains.of_reboot(vm.name)
@@ -130,7 +131,7 @@ class Vms(pulumi.ComponentResource):
             api_url(vm.address, lab.network.jump_host),
             # Proxmox draws a new one for each new VM.
             instance=created.network_devices.apply(_mac_address),
-            boot=restart.boot,
+            boot=boot,
             after=[seal],
         )
 

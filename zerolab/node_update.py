@@ -61,7 +61,7 @@ def update_node(
     for step in steps.values():
         apply_step(step, values={**step["values"], "DRAINED": "true"})
     say("Verifying the lab")
-    checks = run_checks(kube, plan, _BACK_S, allow_maintenance=True)
+    checks = run_checks(kube, plan, _BACK_S, after_update=True)
     if not exit_code(checks):
         end_maintenance(kube, node)
     return checks

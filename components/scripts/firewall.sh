@@ -9,8 +9,9 @@ loaded_file=/var/lib/zerolab/firewall-loaded
 pods='{ "cni0", "flannel.1" }'
 nfs='111, 2049' # with rpcbind
 vxlan=8472
-# etcd, flannel's health, kubelet, and kube-proxy's health.
-cluster_ports='2379, 2380, 8081, 10250, 10256'
+etcd='2379, 2380'
+# flannel's health, kubelet, and kube-proxy's health.
+node_ports='8081, 10250, 10256'
 
 ssh_ports() {
   { echo 22 && sshd -T 2>/dev/null | sed -n 's/^port //p'; } | sort -nu | paste -sd,
@@ -24,7 +25,8 @@ closes_nfs() {
 rules() {
   local ssh tcp=() udp=()
   ssh=$(ssh_ports) || true
-  [[ -z $IN_CLUSTER ]] || { tcp+=("$cluster_ports") && udp+=("$vxlan"); }
+  [[ $ROLE == storage ]] || { tcp+=("$node_ports") && udp+=("$vxlan"); }
+  [[ $ROLE != control-plane ]] || tcp+=("$etcd")
   ! closes_nfs || { tcp+=("$nfs") && udp+=("$nfs"); }
   local IFS=,
   cat <<END
@@ -34,7 +36,7 @@ delete table inet zerolab
 table inet zerolab {
   chain input {
     type filter hook input priority filter - 10
-    iifname $pods tcp dport { $ssh, $nfs } reject with tcp reset
+    iifname $pods tcp dport { $ssh, $etcd, $nfs } reject with tcp reset
     iifname $pods udp dport { $nfs, $vxlan } drop
     iifname { "lo", "cni0", "flannel.1" } return
     ip saddr { $MACHINES } return
@@ -42,7 +44,7 @@ table inet zerolab {
     ${udp[*]:+udp dport { ${udp[*]} \} drop}
   }
 END
-  [[ -z $IN_CLUSTER ]] || cat <<END
+  [[ $ROLE == storage ]] || cat <<END
   chain forward {
     type filter hook forward priority filter - 10
     ct direction reply return
@@ -52,7 +54,7 @@ END
     # On its way out a pod gets its node's address, which the export and VXLAN would trust.
     tcp dport { $nfs } reject with tcp reset
     udp dport { $nfs, $vxlan } drop
-    ip daddr { $MACHINES } tcp dport { $ssh, 2379, 2380 } reject with tcp reset
+    ip daddr { $MACHINES } tcp dport { $ssh, $etcd } reject with tcp reset
     ${PROXMOX_PORTS:+tcp dport 8006 reject with tcp reset}
     ${PROXMOX_HOSTS:+ip daddr { $PROXMOX_HOSTS \} tcp dport { $PROXMOX_PORTS \} reject with tcp reset}
   }

@@ -128,7 +128,7 @@ class Drain:
                 time.sleep(_POLL_S)
                 running = {_title(job) for job, _ in _running_on(self._kube, self._nodes)}
                 for title, folder in list(saving.items()):
-                    if step := files.tail(f"{folder}/{PAUSED_FILE}"):
+                    if (step := files.tail(f"{folder}/{PAUSED_FILE}")).isdigit():
                         self._say(f"{title} will go on from step {int(step)}")
                     if step or title not in running:
                         del saving[title]

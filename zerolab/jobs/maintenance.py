@@ -61,7 +61,7 @@ def describe(nodes: Collection[str]) -> str:
 
 def _require_node(name: str, known: Collection[str]) -> None:
     if name not in known:
-        raise UsageError(f"the lab has no node {name}", suggest(name, known))
+        raise UsageError(f"the cluster has no node {name}", suggest(name, known))
 
 
 def nodes_to_drain(kube: Kube, plan: Plan, name: str) -> list[str]:

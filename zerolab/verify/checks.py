@@ -31,22 +31,25 @@ _PROBE = f"{SHARED}/.verify"
 
 
 def run_checks(
-    kube: Kube, plan: Plan, wait_s: float = 0, allow_maintenance: bool = False
+    kube: Kube, plan: Plan, wait_s: float = 0, after_update: bool = False
 ) -> list[Check]:
-    """For `wait_s`, a lab that does not pass is taken to be starting, and is checked again."""
+    """For `wait_s`, a lab that does not pass is taken to be starting, and is checked again.
+
+    `after_update` accepts nodes in maintenance, and a lab file with edits that are not deployed.
+    """
     deadline = time.monotonic() + wait_s
     while time.monotonic() < deadline:
         # An API server refuses everyone until it has read its roles.
         with contextlib.suppress(UnreachableError, ApiError):
-            if not exit_code(checks := _run_once(kube, plan, allow_maintenance)):
+            if not exit_code(checks := _run_once(kube, plan, after_update)):
                 return checks
         time.sleep(_RETRY_S)
-    return _run_once(kube, plan, allow_maintenance)
+    return _run_once(kube, plan, after_update)
 
 
-def _run_once(kube: Kube, plan: Plan, allow_maintenance: bool) -> list[Check]:
+def _run_once(kube: Kube, plan: Plan, after_update: bool) -> list[Check]:
     checks: dict[str, Callable[[Kube, Plan], str]] = {
-        "nodes": functools.partial(_nodes, allow_maintenance=allow_maintenance),
+        "nodes": functools.partial(_nodes, allow_maintenance=after_update),
         "dns": _dns,
         "operator": _operator,
         "queue": _queue,
@@ -56,6 +59,8 @@ def _run_once(kube: Kube, plan: Plan, allow_maintenance: bool) -> list[Check]:
         "configmaps": _config_maps,
         "quota": _quota,
     }
+    if after_update:
+        del checks["configmaps"], checks["quota"]
     results = [_kubernetes(kube, plan)]
     for name, check in checks.items():
         try:
