@@ -17,6 +17,9 @@ pytestmark = needs_provider
 CP, GPU_1, GPU_2 = 100002010, 100002011, 100002012
 POOL = "zerolab-local-192.0.2.10"
 DESTROY = ("destroy", "--yes", "--skip-preview")
+NO_CLUSTER = """#!/bin/sh
+cat >/dev/null
+"""
 PROGRAM = """
 import pulumi
 from zerolab.components.config import checked_plan, without_traceback
@@ -34,6 +37,9 @@ Vms("vms", stack, plan, survey, pulumi.Config("zerolab").get_secret("ssh_key"))
 def start(pve, tmp_path):
     def project(name="first", programs=None, **changes):
         made = ProxmoxProject(tmp_path / name / "project", pve, programs)
+        # Before a restart, the stack would ask the control plane's address for its jobs.
+        (made.own_programs / "ssh").write_text(NO_CLUSTER)
+        (made.own_programs / "ssh").chmod(0o755)
         (made.folder / "__main__.py").write_text(PROGRAM)
         made.add_stack("local", example_on(pve, runs={}, **changes))
         return made
