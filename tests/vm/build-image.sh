@@ -37,6 +37,7 @@ echo 'PerSourcePenalties no' >etc/ssh/sshd_config.d/test.conf
 
 # Importing them under emulation would take four minutes.
 mount --bind "$additions/opt/images" mnt
+# shellcheck disable=SC2016
 unshare --net chroot . bash -euc '
   containerd --config /dev/null >/dev/null 2>&1 &
   until ctr version >/dev/null 2>&1; do sleep 1; done
