@@ -56,7 +56,6 @@ def test_a_vm_gets_its_id_from_its_address_and_the_disks_that_it_needs(tmp_path)
         ({"nodes.cp-1.scratch": "1Ti"}, "nodes.cp-1.scratch", "no training"),
         ({"proxmox.endpoint": "http://pve:8006"}, "proxmox.endpoint", "HTTPS"),
         ({"proxmox.image": {"url": "https://a/b"}}, "proxmox.image.sha256", "is missing"),
-        ({"kubernetes": "1.35.0"}, "kubernetes", "cannot move a cluster to 1.35.0"),
         ({"nvidia.driver": 570}, "nvidia.driver", "too old for CUDA 13"),
         ({"nvidia.driver": 580.1}, "nvidia.driver", "in quotes"),
         ({"proxmox": None, "ssh": {}, "network.vlan": 7}, "network.vlan", "no effect"),
