@@ -22,6 +22,10 @@ SLOWER = int(os.environ.get("SLOWER", "4"))
 _SSH_OPTIONS = ("StrictHostKeyChecking=no", "UserKnownHostsFile=/dev/null", "LogLevel=ERROR")
 
 
+def _credential(name, text):
+    return f"systemd.set_credential_binary={name}:{b64encode(text.encode()).decode()}"
+
+
 class Network:
     def __init__(self, folder, stack):
         """`stack` ends the guests and removes the namespace."""
@@ -48,7 +52,8 @@ class Network:
         shares = {"cache": cache_dir(), "work": self.folder}
         options = "9p:ro,trans=virtio,cache=loose,msize=512000"
         lan = f"[Match]\nName=eth0\n[Network]\nAddress={address}/24\nGateway={OUTSIDER}\n"
-        encoded = b64encode(lan.encode()).decode()
+        # From the start, or each `sudo` would wait for a name server.
+        hosts = rf"w+ /etc/hosts - - - - 127.0.0.1 localhost\n{address} {name}\n"
         cycles_khz = int(psutil.cpu_freq().current * 1000)
         settings = [
             "root=/dev/vda rw console=ttyS0 mitigations=off net.ifnames=0",
@@ -56,7 +61,8 @@ class Network:
             # The emulated cycle counter is the host's. The kernel is told that it counts faster.
             f"tsc=reliable clocksource=tsc tsc_early_khz={cycles_khz * SLOWER}",
             f"systemd.hostname={name}",
-            f"systemd.set_credential_binary=network.network.50-lan:{encoded}",
+            _credential("network.network.50-lan", lan),
+            _credential("tmpfiles.extra", hosts),
             *(f"systemd.mount-extra={tag}:{path}:{options}" for tag, path in shares.items()),
             f"systemd.mount-extra={template.environment}:{template.environment_path}:none:bind",
         ]
@@ -92,8 +98,6 @@ class Network:
             return subprocess.run(command, capture_output=True, check=False).stdout
 
         wait_until(answers, f"{name} to boot", 900)
-        hosts = f"127.0.0.1 localhost\\n{self.addresses[name]} {name}\\n"
-        run(*self.command(name, "sh", "-c", f"printf '{hosts}' >/etc/hosts"))
 
 
 @contextlib.contextmanager

@@ -4,6 +4,8 @@ import json
 import subprocess
 import sys
 
+from vm.guests import SLOWER
+
 from zerolab import versions
 
 SHARED = "/srv/zerolab/shared"
@@ -57,7 +59,7 @@ def reached_from_outside(lab, address, port):
 
 def a_small_pod_writes_four_times_its_memory(lab):
     """Over a link that is slower than the writer, as a real one is."""
-    slow = ("root", "tbf", "rate", "60mbit", "burst", "256k", "latency", "200ms")
+    slow = ("root", "tbf", "rate", f"{100 * SLOWER}mbit", "burst", "256k", "latency", "200ms")
     lab.on("worker-1", "tc", "qdisc", "replace", "dev", "eth0", *slow)
     written = _in_pod(lab, "worker-1", f"dd if=/dev/zero of=/shared/big bs=4M count={_LIMIT_MIB}")
     lab.on("worker-1", "tc", "qdisc", "delete", "dev", "eth0", "root")

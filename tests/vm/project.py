@@ -9,7 +9,13 @@ from pathlib import Path
 from installs import install_without_torch, portable_python
 from lab_project import Project
 from labs import ROOT
-from vm.guests import network
+from vm.guests import SLOWER, network
+
+# zerolab's time limits then pass as slowly as those inside the guests.
+_SLOW_CLOCK = f"""
+import time
+time.monotonic = lambda real=time.monotonic: real() / {SLOWER}
+"""
 
 
 class GuestProject(Project):
@@ -18,6 +24,11 @@ class GuestProject(Project):
     def __init__(self, network, programs):
         self.network = network
         super().__init__(network.folder / "lab", programs)
+        (hooks := network.folder / "hooks").mkdir()
+        (hooks / "sitecustomize.py").write_text(_SLOW_CLOCK)
+        self.env["PYTHONPATH"] = str(hooks)
+        # Pulumi's own clock stays, and the API server takes a minute to write its schema.
+        self.env["PULUMI_K8S_CLIENT_TIMEOUT"] = "600"
 
     def start(self, *command, **options):
         return super().start(*self.network.inside, *command, **options)
