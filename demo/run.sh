@@ -18,6 +18,8 @@ mkdir -p .zerolab/state
   printf 'export PULUMI_CONFIG_PASSPHRASE_FILE=%q\n' "$PWD/.zerolab/passphrase"
   echo 'export PULUMI_FALLBACK_TO_STATE_SECRETS_MANAGER=true PULUMI_STACK=local'
   echo 'unset PULUMI_CONFIG_PASSPHRASE'
+  printf 'zerolab_demo_stack=%q\n' "$PWD/stacks/Pulumi.local.yaml"
+  cat demo/pulumi-without-salt.sh
 } >.zerolab/env
 # shellcheck disable=SC1091
 source .zerolab/env
@@ -27,14 +29,8 @@ say "2/5 Booting two stand-in machines (half a minute)"
 zerolab sandbox up
 
 say "3/5 pulumi up: Kubernetes, KubeRay, Kueue, the quota and the ZeRO ConfigMaps (about a minute)"
-# Pulumi writes the passphrase's salt into the stack file. The state has it too, so the demo gives
-# Pulumi a copy of the file, and leaves the checkout as it is.
-cp stacks/Pulumi.local.yaml .zerolab/Pulumi.local.yaml
-if ! pulumi stack select local 2>/dev/null; then
-  pulumi stack init local
-  cp .zerolab/Pulumi.local.yaml stacks/Pulumi.local.yaml
-fi
-pulumi up --yes --skip-preview --config-file .zerolab/Pulumi.local.yaml
+pulumi stack select local 2>/dev/null || pulumi stack init local
+pulumi up --yes --skip-preview
 
 say "4/5 zerolab verify (half a minute)"
 zerolab verify local --wait 90
