@@ -34,15 +34,23 @@ def test_plan_shows_what_a_new_lab_gets(tmp_path, lab, version):
     assert ("A lab that is deployed keeps its own version" in printed) == bool(version)
 
 
-@pytest.mark.parametrize("written", ["1.35", "'1.35'", "v1.35", "' 1.35 '", "1.35.12", "v1.35.12"])
+@pytest.mark.parametrize("written", ["1.35", "'1.35'", "V1.35", "' 1.35 '", "1.35.12", "v1.35.12"])
 def test_every_spelling_of_a_version_is_read(tmp_path, written):
     assert planned(tmp_path, written).for_new_lab == "1.35.12"
 
 
-@pytest.mark.parametrize("written", ["1.33", "1.37.0", "1.3", "latest", "1.36.x", "2", "1.36.08"])
-def test_another_version_is_refused(tmp_path, written):
+@pytest.mark.parametrize(
+    "written", ["1.33", "1.37.0", "1.30", "1.350", "latest", "1.36.x", "136", "true", "1.36.08"]
+)
+def test_another_version_is_refused_as_it_was_typed(tmp_path, written):
     [problem] = problems_of(tmp_path, f"{SSH}kubernetes: {written}")
     assert problem.path.endswith("kubernetes")
+    assert written in problem.message and "1.36" in problem.fix
+
+
+def test_plan_says_that_support_has_ended(tmp_path):
+    file = str(write_stack(tmp_path, f"{SSH}kubernetes: 1.34"))
+    assert "support ended on 2026-10-27" in CliRunner().invoke(app, ["plan", file]).stdout
 
 
 @pytest.mark.parametrize(

@@ -103,4 +103,4 @@ def _report(kube: "Kube", as_json: bool) -> None:
     if as_json:
         print_json({"ok": True, "maintenance": nodes})
     else:
-        out.print(f"{describe(nodes)}." if nodes else "No node is in maintenance.")
+        out.print(f"{describe(nodes)}." if nodes else "Every node is out of maintenance.")

@@ -8,7 +8,7 @@ from zerolab.cli.output import JsonOption, StackArgument, out, print_json, print
 from zerolab.lab.stack import SHARED, find_stack
 from zerolab.lab.units import format_duration, format_size
 from zerolab.plan.choosing import Choice
-from zerolab.plan.kubernetes import KubernetesPlan, support_ends
+from zerolab.plan.kubernetes import KubernetesPlan, with_end_of_support
 from zerolab.plan.load import load_plan
 from zerolab.plan.nodes import NodePlan
 from zerolab.plan.planner import Plan
@@ -69,8 +69,7 @@ def _print_vms(plan: Plan) -> None:
 
 
 def _print_kubernetes(kubernetes: KubernetesPlan) -> None:
-    version = kubernetes.for_new_lab
-    out.print(f"A new lab gets Kubernetes {version}, supported until {support_ends(version)}.")
+    out.print(f"A new lab gets {with_end_of_support(kubernetes.for_new_lab)}.")
     if not kubernetes.asked:
         out.print("A lab that is deployed keeps its own version, which `zerolab verify` shows.")
     out.print()

@@ -142,9 +142,8 @@ def _version(value: object) -> object:
     return str(int(value)) if isinstance(value, int | float) and value % 1 == 0 else value
 
 
-def _kubernetes_version(value: object) -> object:
-    """YAML reads 1.36 as a number."""
-    return str(value).strip().removeprefix("v") if isinstance(value, str | float) else value
+def _without_v(value: object) -> object:
+    return value.strip().lower().removeprefix("v") if isinstance(value, str) else value
 
 
 def matching(pattern: str, what: str, example: str) -> AfterValidator:
@@ -209,7 +208,7 @@ DriverVersion = Annotated[
 KubernetesVersion = Annotated[
     Text,
     matching(r"1\.[0-9]{1,3}(\.(0|[1-9][0-9]{0,2}))?", "a Kubernetes version", "1.36 or 1.36.8"),
-    BeforeValidator(_kubernetes_version),
+    BeforeValidator(_without_v),
 ]
 SEVERAL = BeforeValidator(_several)
 Arguments = Annotated[list[Annotated[str, AfterValidator(_argument)]], BeforeValidator(_words)]

@@ -52,7 +52,7 @@ class Reading:
     @property
     def written(self) -> Any:
         """The lab in the file's own spellings."""
-        return _with_arguments_as_typed(self.document.data["config"][LAB_KEY], self.document)
+        return _as_typed(self.document.data["config"][LAB_KEY], self.document)
 
     def locate(self, problem: Problem) -> Problem:
         line = self.document.line((*ROOT, *problem.path.split(".")))
@@ -77,7 +77,7 @@ def read_lab(stack: Stack) -> Reading:
 
 
 def validate_lab(data: Any, document: Document) -> tuple[Lab | None, list[Problem]]:
-    data = _with_arguments_as_typed(data, document)
+    data = _as_typed(data, document)
     try:
         return Lab.model_validate(data), []
     except ValidationError as failure:
@@ -98,18 +98,22 @@ def validate_lab(data: Any, document: Document) -> tuple[Lab | None, list[Proble
     return Lab.model_validate({**data, "runs": sound}), problems
 
 
-def _with_arguments_as_typed(data: Any, document: Document) -> Any:
-    """A script gets `1e-4`, `1.10` and `true` as they stand in the file."""
+def _as_typed(data: Any, document: Document) -> Any:
+    """A script gets `1e-4` and `true` as they stand in the file, and Kubernetes 1.30 is not 1.3."""
 
     def typed(value: object, *path: str) -> object:
         if isinstance(value, list):
             return [typed(inner, *path, str(index)) for index, inner in enumerate(value)]
-        return document.spellings.get((*ROOT, "runs", *path), value)
+        return document.spellings.get((*ROOT, *path), value)
 
-    if not (isinstance(data, dict) and isinstance(data.get("runs"), dict)):
+    if not isinstance(data, dict):
+        return data
+    if data.get("kubernetes") is not None:
+        data = {**data, "kubernetes": typed(data["kubernetes"], "kubernetes")}
+    if not isinstance(data.get("runs"), dict):
         return data
     runs = {
-        name: {**run, "args": typed(run["args"], name, "args")}
+        name: {**run, "args": typed(run["args"], "runs", name, "args")}
         for name, run in data["runs"].items()
         if isinstance(run, dict) and run.get("args") is not None
     }

@@ -75,12 +75,15 @@ def is_upgrade_due(version: str) -> bool:
     return (support_ends(version) - date.today()).days <= _WARN_DAYS
 
 
-def describe_support(version: str) -> str:
+def with_end_of_support(version: str) -> str:
     end = support_ends(version)
-    text = (
-        f"Kubernetes {version}, whose support {'ended' if end < date.today() else 'ends'} on {end}"
-    )
-    following = f"1.{_numbers(version)[1] + 1}"
+    ends = "ended" if end < date.today() else "ends"
+    return f"Kubernetes {version}, whose support {ends} on {end}"
+
+
+def describe_support(version: str) -> str:
+    """Of a deployed lab, with the way to upgrade it when that is due."""
+    text, following = with_end_of_support(version), f"1.{_numbers(version)[1] + 1}"
     if not is_upgrade_due(version):
         return text
     if following in versions.KUBERNETES_MINORS:

@@ -65,7 +65,7 @@ def _run_once(kube: Kube, plan: Plan, after_update: bool) -> list[Check]:
     for name, check in checks.items():
         try:
             if check is check_all_reduce and (exit_code(results) or not plan.quota):
-                raise SkippedError("it needs what has failed")
+                raise SkippedError("it runs once the checks above pass")
             results.append(Check(name, "ok", check(kube, plan)))
         except SkippedError as error:
             results.append(Check(name, "skipped", error.message))
