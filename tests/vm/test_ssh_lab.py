@@ -74,7 +74,7 @@ def test_that(lab, pods, probe):
 
 def test_other_services_of_the_machines_stay_open(lab):
     control, worker = lab.network.addresses.values()
-    lab.on("worker-1", "systemd-run", "systemd-socket-activate", "--listen=8080", "--accept", "cat")
+    lab.on("worker-1", "systemd-run", "--socket-property=ListenStream=8080", "sleep", "infinity")
     for place in (control, 22), (control, 6443), (worker, 22), (worker, 8080), (worker, 111):
         assert reached_from_outside(lab, *place)
 
