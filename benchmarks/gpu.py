@@ -14,10 +14,12 @@ from typing import Any
 from training_lab import Job, notes_of, steps_of, train
 
 from training import compare, job_from
-from zerolab.lab.models import resolve_model
 from zerolab.lab.units import GIB
+from zerolab.models.lock import resolve_model
 from zerolab.plan.memory import Setting, estimate
-from zerolab.training.contract import CONTRACT_FOLDER, MEMORY_FILE, Contract, Memory
+from zerolab.training.contract.folder import CONTRACT_FOLDER, MEMORY_FILE
+from zerolab.training.contract.results import Memory
+from zerolab.training.contract.spec import Contract
 
 _SPEED = "speed"
 _STEPS = 4

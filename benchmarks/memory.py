@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from zerolab.lab.models import resolve_model
-from zerolab.lab.shapes import Shape
 from zerolab.lab.units import GIB
+from zerolab.models.lock import resolve_model
+from zerolab.models.shapes import Shape
 from zerolab.plan.memory import Estimate, Setting, estimate
 
 # What the measured processes held on the card outside PyTorch's allocator.

@@ -23,8 +23,8 @@ from pathlib import Path
 import aiohttp
 import psutil
 
-from zerolab.training import hub
-from zerolab.training.contract import ModelSource
+from zerolab.training.contract.spec import ModelSource
+from zerolab.training.model import download
 
 ROOT = Path(__file__).parent.parent
 CONCURRENCY = 16
@@ -183,7 +183,7 @@ def main() -> None:
     os.environ["HF_HUB_OFFLINE"] = "1"
     [(name, locked)] = json.loads((ROOT / "stacks/local.lock.json").read_bytes())["models"].items()
     demo = ModelSource(name=name, kind="hub", revision=locked["revision"])
-    model = options.model.absolute() if options.model else hub.download(demo)
+    model = options.model.absolute() if options.model else download.download(demo)
     raise SystemExit(not asyncio.run(_measure(model, options.seconds)))
 
 

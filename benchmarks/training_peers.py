@@ -16,11 +16,13 @@ import transformers
 from accelerate import DistributedType, PartialState  # type: ignore[import-untyped]
 from transformers.utils import is_flash_attn_2_available
 
-from zerolab.training import fast_paths
-from zerolab.training.contract import CONTRACT_FOLDER, Contract
-from zerolab.training.data import Row, Schedule
-from zerolab.training.model import load_model
-from zerolab.training.passes import Dealer, lay_out
+from zerolab.training.contract.folder import CONTRACT_FOLDER
+from zerolab.training.contract.spec import Contract
+from zerolab.training.data.sampler import Sampler
+from zerolab.training.data.token_files import Row
+from zerolab.training.engine import fast_paths
+from zerolab.training.engine.batching import BatchPartitioner, lay_out
+from zerolab.training.model.loading import load_model
 
 Batches = list[list[Row]]
 
@@ -92,8 +94,10 @@ def bare(peer: str, contract: Contract, model: Any, batches: Batches, clock: Clo
 
     def passes_of(rows: list[Row]) -> list[Any]:
         if is_fast:
-            dealt = Dealer(run.workers, size, run.sequence_length, packs).deal(rows)[rank]
-            return [lay_out(each, packs).to(engine.device) for each in dealt]
+            micro_batches = BatchPartitioner(
+                run.workers, size, run.sequence_length, packs
+            ).partition(rows)[rank]
+            return [lay_out(each, packs).to(engine.device) for each in micro_batches]
         mine = [{"input_ids": row.ids.tolist()} for row in rows[rank :: run.workers]]
         laid = [padded(mine[at : at + size]) for at in range(0, len(mine), size)]
         return [
@@ -128,8 +132,8 @@ def main(peer: str, submission: Path, result: Path) -> None:
     )
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # as in zerolab's loop
     deepspeed.init_distributed(backend)
-    schedule = Schedule(submission / "tokens", contract.run, contract.ds_config["train_batch_size"])
-    batches = [schedule.batch(step) for step in range(1, schedule.steps + 1)]
+    sampler = Sampler(submission / "tokens", contract.run, contract.ds_config["train_batch_size"])
+    batches = [sampler.batch(step) for step in range(1, sampler.steps + 1)]
     torch.manual_seed(contract.run.seed)
     model, clock = load_model(contract, Path(str(contract.submission.model_path))), Clock()
     loss = (trainer if "Trainer" in peer else bare)(peer, contract, model, batches, clock)

@@ -17,8 +17,8 @@ import yaml
 from pulumi import dynamic
 
 from zerolab.components.plain_errors import warn
-from zerolab.components.ssh import SCRIPTS, Target, run_script
-from zerolab.components.tunnel import through_jump_host
+from zerolab.components.remote.ssh import SCRIPTS, Target, run_script
+from zerolab.components.remote.tunnel import through_jump_host
 from zerolab.errors import ZerolabError
 from zerolab.plan.planner import Plan
 

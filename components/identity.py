@@ -12,7 +12,7 @@ from typing import Any
 import pulumi
 from pulumi import dynamic
 
-from zerolab.components.ssh import write_key
+from zerolab.components.remote.ssh import write_key
 from zerolab.errors import ZerolabError
 
 # prepare-vm.sh knows the stack's keys by these comments.

@@ -2,21 +2,21 @@
 
 import pulumi
 
-from zerolab.components.cluster import Cluster
-from zerolab.components.gpus import Gpus
-from zerolab.components.kuberay import KubeRay
-from zerolab.components.kubernetes import cluster_provider
-from zerolab.components.kueue import Kueue
-from zerolab.components.machines import Machines
-from zerolab.components.members import Members
-from zerolab.components.network import PodNetwork
-from zerolab.components.queue import Queue
+from zerolab.components.addons.gpus import Gpus
+from zerolab.components.addons.kuberay import KubeRay
+from zerolab.components.addons.kueue import Kueue
+from zerolab.components.addons.queue import Queue
+from zerolab.components.addons.runtime import TrainingRuntime
+from zerolab.components.addons.zero_configs import ZeroConfigs
+from zerolab.components.cluster.flannel import PodNetwork
+from zerolab.components.cluster.kubeadm import Cluster
+from zerolab.components.cluster.manifests import cluster_provider
+from zerolab.components.cluster.training_nodes import TrainingNodes
+from zerolab.components.machines.hosts import Machines
+from zerolab.components.machines.storage import SharedStorage
 from zerolab.components.record import Record
-from zerolab.components.runtime import TrainingRuntime
-from zerolab.components.storage import SharedStorage
-from zerolab.components.training_nodes import TrainingNodes
-from zerolab.components.training_space import TrainingSpace
-from zerolab.components.zero_configs import ZeroConfigs
+from zerolab.components.tenancy.members import Members
+from zerolab.components.tenancy.training_space import TrainingSpace
 from zerolab.lab.stack import Stack
 from zerolab.plan.planner import Plan
 from zerolab.plan.published import NAMESPACE

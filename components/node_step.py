@@ -14,18 +14,16 @@ from pulumi import dynamic
 
 from zerolab.components import draining
 from zerolab.components.plain_errors import plain_errors, warn
-from zerolab.components.ssh import SCRIPTS, GoneError, ScriptError, Target, run_script
-from zerolab.components.step_findings import StepFinding, read_findings
+from zerolab.components.remote.ssh import SCRIPTS, GoneError, ScriptError, Target, run_script
+from zerolab.components.remote.step_findings import StepFinding, read_findings
 from zerolab.errors import ZerolabError
-from zerolab.plan.kubernetes import KubernetesPlan, describe_support
+from zerolab.plan.cluster.kubernetes import KubernetesPlan, describe_support
 
 _INPUTS = ("address", "connection", "private_key", "script", "values", "helper", "instance")
 _OUTPUTS = ("output", "host_key", "applied")
 # A VM with much pinned memory takes minutes to start.
 _BOOT_S = 600
 _REMOVAL_S = 10
-_DRIFTED = 3
-"""What `differs` in functions.sh exits with."""
 _NEEDS_DRAIN = 76
 """What `require_drain` in functions.sh exits with."""
 
@@ -155,12 +153,7 @@ def apply_step(props: Properties, **changes: object) -> str:
 
 def check_step(props: Properties) -> list[StepFinding]:
     """Runs the `check` of a step that is in the state. It changes nothing."""
-    try:
-        return read_findings(_run(_pinned(props, props["host_key"]), props, "check", 0)[0])
-    except ScriptError as error:
-        if error.status != _DRIFTED:
-            raise
-        return [StepFinding("changed", error.output, "", "")]
+    return read_findings(_run(_pinned(props, props["host_key"]), props, "check", 0)[0])
 
 
 def _pinned(props: Properties, host_key: str | None) -> Properties:

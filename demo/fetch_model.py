@@ -5,13 +5,13 @@ import sys
 
 from zerolab.lab.stack import find_stack
 from zerolab.plan.load import load_plan
-from zerolab.training import hub
-from zerolab.training.contract import ModelSource
+from zerolab.training.contract.spec import ModelSource
+from zerolab.training.model import download
 
 if __name__ == "__main__":
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     for run in load_plan(find_stack("local")).runs.values():
         if run.contract.run.model.kind == "hub":
-            hub.download(run.contract.run.model)
+            download.download(run.contract.run.model)
     for name in sys.argv[1:]:
-        hub.download(ModelSource(name=name, kind="hub"))
+        download.download(ModelSource(name=name, kind="hub"))

@@ -5,7 +5,7 @@ import io
 import itertools
 import json
 
-from zerolab.training.contract import Contract, RunSpec
+from zerolab.training.contract.spec import Contract, RunSpec
 
 CHATML = (
     "{{ bos_token }}{% for m in messages %}<|{{ m.role }}|>\n{{ m.content }}<|eot|>\n{% endfor %}"

@@ -5,10 +5,10 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from zerolab.training import fast_paths
-from zerolab.training.contract import RunSpec
-from zerolab.training.data import Row
-from zerolab.training.passes import lay_out
+from zerolab.training.contract.spec import RunSpec
+from zerolab.training.data.token_files import Row
+from zerolab.training.engine import fast_paths
+from zerolab.training.engine.batching import lay_out
 
 _SIZES = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
 _SIZES |= {"num_attention_heads": 4, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 1}

@@ -8,7 +8,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from zerolab.jobs.files import AGENT, Files
-from zerolab.training.contract import Memory, RankMemory
+from zerolab.training.contract.results import Memory, RankMemory
 
 GIB = 2**30
 

@@ -15,8 +15,8 @@ import uvicorn
 from lab_project import kill
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from zerolab.training.contract import Serving, key_digest
-from zerolab.training.serve_model import open_server
+from zerolab.training.contract.spec import Serving, key_digest
+from zerolab.training.serve.server import open_server
 
 KEY = "the-key"
 

@@ -3,8 +3,8 @@
 from hypothesis import strategies as st
 from labs import example
 
-from zerolab.lab.models import Model
 from zerolab.lab.schema import Lab
+from zerolab.models.lock import Model
 from zerolab.plan.planner import plan_lab
 
 RUN = "optimization-run"

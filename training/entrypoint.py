@@ -10,17 +10,14 @@ import traceback
 from pathlib import Path
 from typing import Literal
 
-from zerolab.training import failures, hub, pausing, peaks, resuming, saved
-from zerolab.training.contract import (
-    CHECKPOINT_FOLDER,
-    LOG_FILE,
-    MOUNT_PATH,
-    RESULT_FILE,
-    STARTS_FILE,
-    Contract,
-    Result,
-    RunError,
-)
+from zerolab.training.contract import checkpoint_files, pausing
+from zerolab.training.contract.folder import CHECKPOINT_FOLDER, LOG_FILE, RESULT_FILE, STARTS_FILE
+from zerolab.training.contract.results import Result
+from zerolab.training.contract.spec import MOUNT_PATH, Contract
+from zerolab.training.errors import RunError
+from zerolab.training.launch import takeover
+from zerolab.training.model import download
+from zerolab.training.telemetry import failures, peaks
 
 # Ray Train says this every second when the dashboard is off.
 _NOISE = "Failed to query Ray Train Controller actor state"
@@ -42,9 +39,11 @@ def main(contract_folder: Path) -> int:
         error = _train(contract)
     except Exception as raised:
         error = _explained(raised, contract).message
-    saved.remove_drafts(folder / CHECKPOINT_FOLDER)
-    if error and (kept := saved.newest(saved.complete(folder / CHECKPOINT_FOLDER))):
-        error += f". --resume goes on from step {saved.step_of(kept)}"
+    checkpoint_files.remove_drafts(folder / CHECKPOINT_FOLDER)
+    if error and (
+        kept := checkpoint_files.newest(checkpoint_files.complete(folder / CHECKPOINT_FOLDER))
+    ):
+        error += f". --resume goes on from step {checkpoint_files.step_of(kept)}"
     status: Literal["failed", "succeeded"] = "failed" if error else "succeeded"
     result = Result(status=status, error=error or None, export=contract.export)
     if memory := peaks.merge(contract):
@@ -77,15 +76,15 @@ def _train(contract: Contract) -> str:
     if not pausing.end(Path(contract.submission.folder)) and not _may_start(contract):
         return _gave_up(contract, "the Ray head was lost; `kubectl describe node` may say why")
     if contract.run.script:
-        from zerolab.training import scripts
+        from zerolab.training.launch import scripts
 
         return scripts.run(contract, _model_folder(contract) if contract.run.model.name else None)
     if contract.run.serving:
-        from zerolab.training import serving
+        from zerolab.training.launch import ray_serve
 
-        return serving.run(contract)
+        return ray_serve.run(contract)
     source, tokens = _prepare(contract)
-    from zerolab.training import ray_cluster, ray_ranks
+    from zerolab.training.launch import ray_cluster, ray_ranks
 
     folder = Path(contract.submission.folder)
     with ray_cluster.connected(contract):
@@ -98,7 +97,7 @@ def _train(contract: Contract) -> str:
                 cause = "the pause is over"
             except Exception as error:
                 failure = _explained(error, contract)
-                if not failure.passing:
+                if not failure.retryable:
                     return failure.message
                 cause = failure.message
             if pausing.is_asked(folder):
@@ -110,8 +109,8 @@ def _train(contract: Contract) -> str:
 
 
 def _newest_step(contract: Contract) -> int:
-    found = saved.newest(saved.candidates(contract.submission))
-    return saved.step_of(found) if found else 0
+    found = checkpoint_files.newest(checkpoint_files.candidates(contract.submission))
+    return checkpoint_files.step_of(found) if found else 0
 
 
 def _may_start(contract: Contract) -> bool:
@@ -133,9 +132,9 @@ def _gave_up(contract: Contract, message: str) -> str:
 def _model_folder(contract: Contract) -> Path:
     model, path = contract.run.model, contract.submission.model_path
     if path is None:
-        return hub.download(model)
+        return download.download(model)
     if model.kind == "hub":
-        hub.download_once(model, Path(path))
+        download.download_once(model, Path(path))
     return Path(path)
 
 
@@ -143,7 +142,7 @@ def _prepare(contract: Contract) -> tuple[Path, Path]:
     """Fetches the model and tokenises the data: once, and before any rank loads a weight."""
     from transformers import AutoConfig
 
-    from zerolab.training import data
+    from zerolab.training.data import preparation
 
     run, source = contract.run, _model_folder(contract)
     limit = getattr(AutoConfig.from_pretrained(source), "max_position_embeddings", None)
@@ -151,8 +150,8 @@ def _prepare(contract: Contract) -> tuple[Path, Path]:
         raise RunError(
             f"{run.model.name} takes {limit} tokens; set sequence_length to at most that"
         )
-    tokens = data.prepare(contract, source)
-    resuming.take_over(contract, source, data.digest(tokens))
+    tokens = preparation.prepare(contract, source)
+    takeover.take_over(contract, source, preparation.digest(tokens))
     return source, tokens
 
 

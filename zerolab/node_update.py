@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from zerolab.checks import Check, exit_code
 from zerolab.components.node_step import Properties, apply_step
-from zerolab.components.ssh import SCRIPTS
+from zerolab.components.remote.ssh import SCRIPTS
 from zerolab.drift import state
 from zerolab.drift.workspace import open_stack
 from zerolab.errors import UnreachableError, ZerolabError

@@ -7,12 +7,6 @@ fail() {
   exit 1
 }
 
-# Scripts that an earlier release left in Pulumi's state end their `check` with this.
-differs() {
-  echo "$1" >&2
-  exit 3
-}
-
 # Replaces a file with standard input, all at once.
 write() {
   mkdir -p "${1%/*}"

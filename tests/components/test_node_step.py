@@ -4,7 +4,7 @@ import time
 import pytest
 
 from zerolab.components.node_step import NodeStepProvider
-from zerolab.components.ssh import SCRIPTS
+from zerolab.components.remote.ssh import SCRIPTS
 
 DAY_S = 86400
 

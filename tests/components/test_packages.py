@@ -8,7 +8,7 @@ import threading
 
 import pytest
 
-from zerolab.components.ssh import SCRIPTS
+from zerolab.components.remote.ssh import SCRIPTS
 from zerolab.sandbox.packages import write_index, write_package
 
 pytestmark = pytest.mark.skipif(not shutil.which("apt-get"), reason="needs apt")

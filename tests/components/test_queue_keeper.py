@@ -1,6 +1,6 @@
 import pytest
 
-from zerolab.components.queue_keeper import PATIENCE_S, Keeper
+from zerolab.components.addons.queue_keeper import PATIENCE_S, Keeper
 
 TOO_LARGE = "insufficient quota for pods in flavor zerolab, ... (21) > maximum capacity (9)"
 WAITING = "insufficient unused quota for cpu in flavor zerolab, 1 more needed"

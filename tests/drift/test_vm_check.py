@@ -9,7 +9,7 @@ from fake_proxmox.shell import run_as_root
 from fake_proxmox.vms import power
 from labs import example_on, plan_of
 
-from zerolab.components.vm_settings import stored_settings
+from zerolab.components.machines.vm_settings import stored_settings
 from zerolab.doctor.survey import Survey
 from zerolab.drift.report import Report
 from zerolab.drift.vms import VmCheck

@@ -4,7 +4,7 @@ import json
 import certifi
 import yaml
 
-from zerolab.components.tunnel import through_jump_host
+from zerolab.components.remote.tunnel import through_jump_host
 from zerolab.jobs.access import member_kubeconfig
 from zerolab.kube import Kube, Server
 

@@ -1,10 +1,13 @@
+import re
+
 import pytest
 from kubernetes.utils import parse_quantity
-from labs import edited, example, plan_of
+from labs import ROOT, edited, example, plan_of
 
 from zerolab.jobs.rayjob import job_name, ray_job
 from zerolab.jobs.submissions import new_id
-from zerolab.training.contract import Submission
+from zerolab.plan.published import config_maps
+from zerolab.training.contract.spec import Submission
 
 
 @pytest.mark.parametrize("run", [{}, {"gpus_per_pod": 1}, {"workers": 3, "global_batch": 6}])
@@ -62,3 +65,17 @@ def test_only_the_workers_of_a_run_that_swaps_get_the_scratch_disk(tmp_path, off
     cluster = job["spec"]["rayClusterSpec"]
     assert ("'claimName': 'scratch'" in str(cluster["workerGroupSpecs"])) == (offload == "nvme")
     assert "scratch" not in str(cluster["headGroupSpec"])
+
+
+def test_the_code_that_pods_mount_is_the_whole_package(tmp_path):
+    plan = plan_of(tmp_path, example())
+    [planned] = plan.runs.values()
+    submission = Submission(id=new_id(), folder="/f", data_path="/d", model_path="/m")
+    spec = ray_job(planned.contract.with_run(submission=submission), plan.runtime)["spec"]
+    [code] = (v for v in spec["submitterPodTemplate"]["spec"]["volumes"] if v["name"] == "code")
+    data = config_maps(plan)[code["configMap"]["name"]]
+    mounted = {item["path"]: data[item["key"]] for item in code["configMap"]["items"]}
+    package = ROOT / "training"
+    assert mounted == {str(f.relative_to(package)): f.read_text() for f in package.rglob("*.py")}
+    assert all(re.fullmatch(r"[\w.-]+", key) for key in data)
+    assert len("".join(data.values()).encode()) < 2**20  # the limit of a ConfigMap

@@ -7,13 +7,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from labs import TINYLLAMA, edited, example, plan_of, problems_of
 
-from zerolab.lab.models import Model
 from zerolab.lab.schema import Lab
 from zerolab.lab.units import GIB
+from zerolab.models.lock import Model
+from zerolab.plan.cluster.resources import BESIDE_WORKERS, FILES, Resources
 from zerolab.plan.planner import plan_lab
-from zerolab.plan.pods import worker_pod
 from zerolab.plan.published import config_maps
-from zerolab.plan.resources import BESIDE_WORKERS, FILES, Resources
+from zerolab.plan.run.pods import worker_pod
 
 RUN = "optimization-run"
 

@@ -13,17 +13,19 @@ from unittest import mock
 import torch
 from deepspeed.accelerator import get_accelerator
 
-from zerolab.training.contract import Contract, RunError
-from zerolab.training.data import Schedule, prepare
-from zerolab.training.loop import train
+from zerolab.training.contract.spec import Contract
+from zerolab.training.data.preparation import prepare
+from zerolab.training.data.sampler import Sampler
+from zerolab.training.engine.loop import train
+from zerolab.training.errors import RunError
 
 
-def three_steps(schedule, step, rows=Schedule.batch):
+def three_steps(sampler, step, rows=Sampler.batch):
     swapped = sorted(map(str, work.glob(".zerolab-swap-*/*/*params/rank0/*")))
     print(f"swapped: {swapped[:1]}", flush=True)
     if step > 3 and folder.name.endswith("-interrupted"):
         raise InterruptedError
-    return rows(schedule, step)
+    return rows(sampler, step)
 
 
 def watch(module, _):
@@ -48,7 +50,7 @@ for folder in map(Path, sys.argv[3:]):
     gathered.clear()
     try:
         with (
-            mock.patch.object(Schedule, "batch", three_steps),
+            mock.patch.object(Sampler, "batch", three_steps),
             contextlib.suppress(InterruptedError),
         ):
             train(contract, source, tokens)

@@ -13,9 +13,11 @@ from unittest import mock
 
 import torch
 
-from zerolab.training import checkpoints, data, resuming
-from zerolab.training.contract import Contract
-from zerolab.training.loop import train
+from zerolab.training.contract import resume_rules
+from zerolab.training.contract.spec import Contract
+from zerolab.training.data import preparation
+from zerolab.training.engine import checkpoints
+from zerolab.training.engine.loop import train
 
 
 def two_steps(self, step, due=checkpoints.Checkpoints.due):
@@ -31,8 +33,8 @@ for folder in map(Path, sys.argv[2:]):
     source, shared = Path(contract.submission.model_path), [None]
     print(f"case {contract.submission.id}", flush=True)
     if rank == 0:
-        shared = [data.prepare(contract, source)]
-        resuming.take_over(contract, source, data.digest(shared[0]))
+        shared = [preparation.prepare(contract, source)]
+        resume_rules.take_over(contract, source, preparation.digest(shared[0]))
     torch.distributed.broadcast_object_list(shared)
     with (
         mock.patch.object(checkpoints.Checkpoints, "due", two_steps),

@@ -10,7 +10,7 @@ import pytest
 from labs import ROOT
 
 from zerolab import versions
-from zerolab.plan.runtime import ENVIRONMENT_INSTALLER, ENVIRONMENT_LOCK
+from zerolab.plan.cluster.runtime import ENVIRONMENT_INSTALLER, ENVIRONMENT_LOCK
 
 
 @pytest.fixture

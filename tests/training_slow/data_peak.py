@@ -11,7 +11,8 @@ import tokenizers
 from data_files import CHATML, contract_for
 from transformers import PreTrainedTokenizerFast
 
-from zerolab.training.data import Schedule, prepare
+from zerolab.training.data.preparation import prepare
+from zerolab.training.data.sampler import Sampler
 
 work, peaks = Path.cwd(), {}
 # The quickest there is: every word is the same token.
@@ -25,8 +26,8 @@ for name in sys.argv[1:]:
     ctypes.CDLL(None).malloc_trim(0)  # or rows could hide in memory that imports have freed
     Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
     contract = contract_for(work / f"run-{name}", work / name, eval_fraction=0.01)
-    schedule = Schedule(prepare(contract, work / "model"), contract.run, 64)
-    rows = sum(len(schedule.batch(step + 1)) for step in range(schedule.steps))
+    sampler = Sampler(prepare(contract, work / "model"), contract.run, 64)
+    rows = sum(len(sampler.batch(step + 1)) for step in range(sampler.steps))
     kib = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
-    peaks[name] = {"rows": rows + sum(1 for _ in schedule.held_out), "mib": round(kib / 1024)}
+    peaks[name] = {"rows": rows + sum(1 for _ in sampler.held_out), "mib": round(kib / 1024)}
 print(json.dumps(peaks))

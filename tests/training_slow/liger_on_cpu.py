@@ -9,7 +9,7 @@ from one_rank import Engine, group  # noqa: F401
 from triton.language.extra import libdevice
 from triton.runtime import interpreter
 
-from zerolab.training import fast_paths
+from zerolab.training.engine import fast_paths
 
 
 def with_floats(value, convert=interpreter._implicit_cvt):

@@ -1,6 +1,6 @@
 """One of two ranks. Prints how far each phase of a run raises the resident memory.
 
-phases.py RANK WORK_FOLDER CONTRACT_FOLDER
+phases.py RANK CONTRACT_FOLDER
 """
 
 import ctypes
@@ -12,11 +12,12 @@ from pathlib import Path
 
 import deepspeed
 import torch
-from transformers import AutoTokenizer, LlamaForCausalLM  # noqa: F401 (imports are not a phase)
+from transformers import LlamaForCausalLM  # noqa: F401 (imports are not a phase)
 
-from zerolab.training import checkpoints, loop, weights
-from zerolab.training.contract import Contract
-from zerolab.training.data import tokenise
+from zerolab.training.contract.spec import Contract
+from zerolab.training.data.preparation import prepare
+from zerolab.training.engine import checkpoints, loop
+from zerolab.training.model import weights
 
 
 def resident(key):
@@ -38,7 +39,7 @@ def measure(module, name):
     setattr(module, name, measured)
 
 
-rank, work, contract = int(sys.argv[1]), Path(sys.argv[2]), Contract.read(Path(sys.argv[3]))
+rank, contract = int(sys.argv[1]), Contract.read(Path(sys.argv[2]))
 folder, source = Path(contract.submission.folder), Path(contract.submission.model_path)
 torch.distributed.init_process_group("gloo", f"file://{folder}/meeting", rank=rank, world_size=2)
 weights.SHARD_BYTES = 32 * 2**20  # to the model here what 512 MiB is to one of 2.5B
@@ -47,7 +48,6 @@ measure(loop, "load_model")
 measure(deepspeed, "initialize")
 measure(checkpoints.Checkpoints, "save")
 measure(loop, "export_model")
-tokens = work / f"tokens-{rank}"
-tokenise(work / "rows.jsonl", AutoTokenizer.from_pretrained(source), 8, tokens)
-loop.train(contract, source, tokens)
+torch.distributed.broadcast_object_list(tokens := [rank or prepare(contract, source)])
+loop.train(contract, source, tokens[0])
 (folder / f"rises-{rank}.json").write_text(json.dumps(rises))

@@ -14,7 +14,7 @@ import torch
 from labs import plan_of, write_rows, write_tiny_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from zerolab.training.contract import Lora, Submission
+from zerolab.training.contract.spec import Lora, Submission
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -39,13 +39,16 @@ def test_no_phase_holds_a_whole_copy(work, tmp_path, stage, lora):
     run |= {"sequence_length": 8, "steps": 1, "precision": "bf16", "zero": {"stage": stage}}
     plan = plan_of(work, {"kubeconfig": "k", "runs": {"one": run}})
     submission = Submission(
-        id="1", folder=str(tmp_path), data_path="", model_path=str(work / "model")
+        id="1",
+        folder=str(tmp_path),
+        data_path=str(work / "rows.jsonl"),
+        model_path=str(work / "model"),
     )
     plan.runs["one"].contract.with_run(submission=submission, lora=lora).write(tmp_path)
     env = {**os.environ, "DS_ACCELERATOR": "cpu", "GLOO_SOCKET_IFNAME": "lo", "WORLD_SIZE": "2"}
     ranks = [
         subprocess.Popen(
-            [sys.executable, Path(__file__).with_name("phases.py"), rank, work, tmp_path],
+            [sys.executable, Path(__file__).with_name("phases.py"), rank, tmp_path],
             env=env | {"RANK": rank, "LOCAL_RANK": rank, "OMP_NUM_THREADS": "1"},
         )
         for rank in "01"

@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from zerolab.jobs import here
 from zerolab.lab.stack import find_stack
-from zerolab.training.contract import Lora
+from zerolab.training.contract.spec import Lora
 
 
 def prepared(folder, **changes):

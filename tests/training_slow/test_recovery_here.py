@@ -12,7 +12,7 @@ from lab_project import wait_until
 from labs import write_rows, write_stack, write_tiny_model
 from reference import SETTINGS, losses_in, train_plainly
 
-from zerolab.training import saved
+from zerolab.training.contract import checkpoint_files
 
 
 @pytest.fixture
@@ -60,8 +60,11 @@ def test_a_full_disk_leaves_the_last_checkpoint_good(project):
     subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={size}", "none", disk], check=True)
     try:
         failed = finish(start(project, "hoard"))
-        kept = saved.complete(Path(failed["metrics_path"]).with_name("checkpoints"))
-        assert (failed["status"], [saved.damage(each) for each in kept[-1:]]) == ("failed", [""])
+        kept = checkpoint_files.complete(Path(failed["metrics_path"]).with_name("checkpoints"))
+        assert (failed["status"], [checkpoint_files.damage(each) for each in kept[-1:]]) == (
+            "failed",
+            [""],
+        )
         assert "make room there" in failed["message"]
         assert failed["message"].endswith(f"goes on from step {len(kept)}")
         subprocess.run(["mount", "-o", "remount,size=100M", disk], check=True)

@@ -22,7 +22,7 @@ from zerolab.errors import UsageError
 from zerolab.lab.stack import find_stack
 from zerolab.lab.units import GIB
 from zerolab.plan.variants import BASELINE, VARIANTS, Variant, plan_variants, usual_variants
-from zerolab.training.contract import LOG_FILE
+from zerolab.training.contract.folder import LOG_FILE
 
 if TYPE_CHECKING:
     from zerolab.jobs.submissions import State

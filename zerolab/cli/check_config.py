@@ -7,8 +7,8 @@ import typer
 
 from zerolab.cli.output import JsonOption, err, print_json
 from zerolab.lab.deepspeed_file import read_deepspeed_file, with_lines
-from zerolab.lab.models import resolve_model
 from zerolab.lab.problems import InvalidLabError
+from zerolab.models.lock import resolve_model
 from zerolab.plan.deepspeed import Values, examine, resolve, split_batch, unsupported_by_loop
 
 

@@ -10,11 +10,11 @@ import typer
 from zerolab.cli.output import JsonOption, out, print_json
 from zerolab.errors import UnreachableError, UsageError
 from zerolab.lab.cards import CARDS, Card, card_name, usable_bytes
-from zerolab.lab.models import Model, resolve_model
 from zerolab.lab.problems import BadValueError, InvalidLabError, Problem, suggest
 from zerolab.lab.schema import Offload, Precision
-from zerolab.lab.shapes import Shape
 from zerolab.lab.units import GIB, parse_size
+from zerolab.models.lock import Model, resolve_model
+from zerolab.models.shapes import Shape
 from zerolab.plan import memory
 
 _BAR_CELLS = 40

@@ -11,7 +11,7 @@ import typer
 from zerolab.cli.output import duration, err, loss_text, out, print_json
 from zerolab.errors import UsageError
 from zerolab.lab.schema import Priority
-from zerolab.training.contract import Contract
+from zerolab.training.contract.spec import Contract
 
 if TYPE_CHECKING:
     from zerolab.jobs.resume import Origin

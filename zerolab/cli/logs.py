@@ -8,7 +8,7 @@ import typer
 
 from zerolab.cli.output import JsonOption, LabArgument, WhichArgument, err, print_json
 from zerolab.errors import UsageError
-from zerolab.training.contract import LOG_FILE
+from zerolab.training.contract.folder import LOG_FILE
 
 
 def logs(

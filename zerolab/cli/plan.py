@@ -7,17 +7,17 @@ from typing import Any
 from zerolab.cli.output import JsonOption, StackArgument, out, print_json, print_table, table
 from zerolab.lab.stack import SHARED, find_stack
 from zerolab.lab.units import format_duration, format_size
-from zerolab.plan.choosing import Choice
-from zerolab.plan.kubernetes import KubernetesPlan, with_end_of_support
+from zerolab.plan.cluster.kubernetes import KubernetesPlan, with_end_of_support
+from zerolab.plan.cluster.nodes import NodePlan
+from zerolab.plan.cluster.queue import queue_size
+from zerolab.plan.cluster.resources import FILES, HEAD, SUBMITTER
+from zerolab.plan.cluster.vms import VmPlan
+from zerolab.plan.fit.choosing import Choice
+from zerolab.plan.fit.runs import RunPlan
 from zerolab.plan.load import load_plan
-from zerolab.plan.nodes import NodePlan
 from zerolab.plan.planner import Plan
-from zerolab.plan.pods import worker_pod
 from zerolab.plan.published import QUOTA
-from zerolab.plan.queue import queue_size
-from zerolab.plan.resources import FILES, HEAD, SUBMITTER
-from zerolab.plan.runs import RunPlan
-from zerolab.plan.vms import VmPlan
+from zerolab.plan.run.pods import worker_pod
 
 
 def plan(stack: StackArgument, as_json: JsonOption = False) -> None:

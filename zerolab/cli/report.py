@@ -55,7 +55,7 @@ def report(
 def _read_here(stack: Stack, which: str | None) -> "tuple[State, History]":
     from zerolab.jobs import here
     from zerolab.jobs.history import find_here, read_history
-    from zerolab.training.contract import RESULT_FILE
+    from zerolab.training.contract.folder import RESULT_FILE
 
     ref = find_here(here.runs_folder(stack, None), which)
     try:

@@ -17,8 +17,9 @@ from zerolab.cli.following import PriorityOption
 from zerolab.cli.output import JsonOption, LabArgument, err, out, print_json, transfer_progress
 from zerolab.errors import UsageError, ZerolabError
 from zerolab.lab.stack import Stack, find_stack
-from zerolab.plan.serving import ServerPlan
-from zerolab.training.contract import LOG_FILE, SERVE_PORT, Serving, key_digest
+from zerolab.plan.fit.serving import ServerPlan
+from zerolab.training.contract.folder import LOG_FILE
+from zerolab.training.contract.spec import SERVE_PORT, Serving, key_digest
 
 if TYPE_CHECKING:
     from zerolab.jobs.submissions import Ref, State

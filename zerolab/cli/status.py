@@ -15,7 +15,7 @@ from zerolab.cli.output import (
     print_table,
     table,
 )
-from zerolab.plan.resources import GPU
+from zerolab.plan.cluster.resources import GPU
 
 if TYPE_CHECKING:
     from zerolab.jobs.queue import Entry

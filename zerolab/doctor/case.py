@@ -7,8 +7,8 @@ from functools import cached_property
 from zerolab.checks import Status
 from zerolab.doctor.survey import Guest, Survey
 from zerolab.lab.schema import Image, Proxmox
+from zerolab.plan.cluster.vms import Label, VmPlan, image_file
 from zerolab.plan.planner import Plan
-from zerolab.plan.vms import Label, VmPlan, image_file
 
 Finding = tuple[Status, str, str]
 """With its message and its fix. An `ok` one counts only if the check has found nothing else."""

@@ -6,7 +6,7 @@ from urllib.parse import unquote
 
 from zerolab.doctor.case import Case, Findings
 from zerolab.doctor.survey import Guest
-from zerolab.plan.vms import INTERFACES, VmPlan
+from zerolab.plan.cluster.vms import INTERFACES, VmPlan
 
 _ENDS_RUNS = "its jobs are first asked to save a checkpoint, and go back into the queue"
 

@@ -6,7 +6,7 @@ from zerolab.doctor.case import Case, Findings
 from zerolab.doctor.survey import Device
 from zerolab.lab.cards import BY_DEVICE_ID
 from zerolab.lab.problems import either
-from zerolab.plan.vms import Label, VmPlan
+from zerolab.plan.cluster.vms import Label, VmPlan
 
 # VFIO lets a device share its group with the bridges that lead to it.
 _PCI_BRIDGE = "0604"

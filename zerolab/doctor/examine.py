@@ -13,8 +13,8 @@ from zerolab.lab.certificates import read_certificates
 from zerolab.lab.problems import BadValueError
 from zerolab.lab.schema import Proxmox
 from zerolab.lab.stack import Stack
+from zerolab.plan.cluster.vms import labels
 from zerolab.plan.planner import Plan
-from zerolab.plan.vms import labels
 from zerolab.proxmox import ProxmoxApi, RefusedError, UntrustedError, clean_token
 
 _CHECKS: dict[str, Callable[[Case], Findings]] = {

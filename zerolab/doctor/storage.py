@@ -6,7 +6,7 @@ from zerolab.doctor.case import Case, Findings
 from zerolab.lab.problems import suggest
 from zerolab.lab.schema import Image
 from zerolab.lab.units import GIB
-from zerolab.plan.vms import INTERFACES, VmPlan
+from zerolab.plan.cluster.vms import INTERFACES, VmPlan
 from zerolab.proxmox import RefusedError
 
 _IMAGE_GIB = 1

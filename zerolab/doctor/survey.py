@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from zerolab.lab.units import parse_size
-from zerolab.plan.vms import Label
+from zerolab.plan.cluster.vms import Label
 from zerolab.proxmox import ProxmoxApi, options
 
 Record = dict[str, Any]

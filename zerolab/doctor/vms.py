@@ -2,7 +2,7 @@
 
 from zerolab.doctor.case import Case, Findings
 from zerolab.doctor.survey import Guest
-from zerolab.plan.vms import Label
+from zerolab.plan.cluster.vms import Label
 
 
 def check_ids(case: Case) -> Findings:

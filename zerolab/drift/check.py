@@ -20,7 +20,7 @@ from zerolab.drift.workspace import open_stack
 from zerolab.errors import UnreachableError, ZerolabError
 from zerolab.lab.reader import TOKEN_KEY, read_lab
 from zerolab.lab.stack import Stack
-from zerolab.plan.kubernetes import describe_support, is_upgrade_due
+from zerolab.plan.cluster.kubernetes import describe_support, is_upgrade_due
 from zerolab.proxmox import TOKEN_VARIABLE, ProxmoxApi, clean_token
 
 TIMEOUT_S = 40

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from itertools import groupby
 
 from zerolab.drift.report import HERE, Change, Command, Report
-from zerolab.plan.kubernetes import describe_support, support_ends
+from zerolab.plan.cluster.kubernetes import describe_support, support_ends
 
 
 def repair(name: str, report: Report) -> list[Command]:

@@ -4,7 +4,7 @@ import time
 from collections import defaultdict
 
 from zerolab.components.node_step import check_step
-from zerolab.components.step_findings import StepFinding
+from zerolab.components.remote.step_findings import StepFinding
 from zerolab.drift.report import Change, Command, Report, Unknown
 from zerolab.drift.state import Deployed, Properties
 from zerolab.drift.texts import leaves

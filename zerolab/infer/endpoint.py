@@ -48,9 +48,9 @@ class _Reply(BaseModel):
 
 
 class _FailedError(Exception):
-    def __init__(self, message: str, passing: bool = True, wait_s: float | None = None) -> None:
+    def __init__(self, message: str, retryable: bool = True, wait_s: float | None = None) -> None:
         super().__init__(message)
-        self.passing, self.wait_s = passing, wait_s
+        self.retryable, self.wait_s = retryable, wait_s
 
 
 def base_url(written: str) -> str:
@@ -128,7 +128,9 @@ class Endpoint:
             return never_heard or state.attempt_number > self._retries
 
         retrying = tenacity.AsyncRetrying(
-            retry=tenacity.retry_if_exception(lambda e: isinstance(e, _FailedError) and e.passing),
+            retry=tenacity.retry_if_exception(
+                lambda e: isinstance(e, _FailedError) and e.retryable
+            ),
             wait=_pause_s,
             stop=gives_up,
             reraise=True,

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from zerolab.errors import UsageError
-from zerolab.training.contract import JSON_LINES_SUFFIXES
-from zerolab.training.formats import BadRowError, Record
-from zerolab.training.records import Columns, Records, read_records
+from zerolab.training.contract.spec import JSON_LINES_SUFFIXES
+from zerolab.training.data.formats import BadRowError, Record
+from zerolab.training.data.readers import Columns, Records, read_records
 
 MAX_PROMPTS = 1_000_000
 MAX_FILE_BYTES = 2**28

@@ -10,8 +10,8 @@ from zerolab.jobs.queue import read_queue
 from zerolab.jobs.submissions import Ref, find_submissions, submitted_run, user_of
 from zerolab.kube import Kube
 from zerolab.lab.schema import ADMINISTRATOR
-from zerolab.training import saved
-from zerolab.training.contract import CHECKPOINT_FOLDER, RESULT_FILE
+from zerolab.training.contract import checkpoint_files
+from zerolab.training.contract.folder import CHECKPOINT_FOLDER, RESULT_FILE
 
 
 @dataclass(frozen=True)
@@ -38,10 +38,10 @@ def list_checkpoints(kube: Kube, files: Files, which: str | None) -> list[Checkp
         if not (entries := files.ask("sizes", path=folder)["folders"]):
             continue
         steps = {
-            entry["name"]: saved.step_of(Path(entry["name"]))
+            entry["name"]: checkpoint_files.step_of(Path(entry["name"]))
             for entry in entries
-            if saved.is_checkpoint(entry["name"])
-            and files.stat(f"{folder}/{entry['name']}/{saved.COMPLETE}")
+            if checkpoint_files.is_checkpoint(entry["name"])
+            and files.stat(f"{folder}/{entry['name']}/{checkpoint_files.COMPLETE}")
         }
         result = json.loads(files.tail(f"{ref.folder}/{RESULT_FILE}") or "{}")
         last = None if result.get("status") == "succeeded" else max(steps.values(), default=None)

@@ -12,7 +12,7 @@ from zerolab.jobs.submissions import ref_of
 from zerolab.kube import Kube, Object, is_ready, path_of
 from zerolab.lab.units import format_duration
 from zerolab.plan.published import NAMESPACE, PAUSES_ANNOTATION, USER_LABEL
-from zerolab.training.contract import METRICS_FILE, PAUSE_FILE, PAUSED_FILE
+from zerolab.training.contract.folder import METRICS_FILE, PAUSE_FILE, PAUSED_FILE
 
 FINISH_S = 3600
 SAVE_S = 600

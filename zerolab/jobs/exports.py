@@ -13,9 +13,12 @@ from zerolab.jobs.history import find_here
 from zerolab.jobs.submissions import Ref, find_submissions, user_of
 from zerolab.kube import Kube
 from zerolab.lab.fields import name_like
-from zerolab.lab.models import Model, model_of_config
-from zerolab.training import hub
-from zerolab.training.contract import CONTRACT_FOLDER, RESULT_FILE, Result, RunError, RunSpec
+from zerolab.models.lock import Model, model_of_config
+from zerolab.training.contract.folder import CONTRACT_FOLDER, RESULT_FILE
+from zerolab.training.contract.results import Result
+from zerolab.training.contract.spec import RunSpec
+from zerolab.training.errors import RunError
+from zerolab.training.model import download
 
 Read = Callable[[str], bytes]
 """A file's content, or nothing if there is none."""
@@ -70,7 +73,7 @@ def _newest(refs: list[Ref], read: Read) -> Export:
                 "train it with lora.merge: true",
             )
         try:
-            base = run.submission.model_path or str(hub.download(run.model))
+            base = run.submission.model_path or str(download.download(run.model))
         except RunError as error:
             raise ZerolabError(f"{ref.run} is an adapter, and zerolab {error}") from None
         return Export(ref.run, _folder(base, read).model, base, folder)

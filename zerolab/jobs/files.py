@@ -11,8 +11,8 @@ from typing import Any, Protocol
 from zerolab.errors import UsageError, ZerolabError
 from zerolab.jobs.connect import file_pod
 from zerolab.kube import Kube
-from zerolab.lab.models import is_shared
 from zerolab.lab.stack import SHARED
+from zerolab.models.lock import is_shared
 from zerolab.plan.published import NAMESPACE
 
 CHUNK_BYTES = 4 * 2**20

@@ -17,16 +17,10 @@ from zerolab.jobs import inputs
 from zerolab.jobs.rayjob import NO_METADATA_FILE, RAY_VARIABLES
 from zerolab.jobs.submissions import RECENT_METRICS_BYTES, Ref, State, new_id, state_of
 from zerolab.lab.stack import Stack
-from zerolab.training.contract import (
-    CONTRACT_FOLDER,
-    METRICS_FILE,
-    READY_FILE,
-    RESULT_FILE,
-    Contract,
-    Result,
-    Submission,
-)
-from zerolab.training.scratch import remove_after_ranks, swap_folder
+from zerolab.training.contract.folder import CONTRACT_FOLDER, METRICS_FILE, READY_FILE, RESULT_FILE
+from zerolab.training.contract.results import Result
+from zerolab.training.contract.scratch import remove_after_ranks, swap_folder
+from zerolab.training.contract.spec import Contract, Submission
 
 _POLL_S = 0.5
 _STOP_S = 20

@@ -16,15 +16,15 @@ from zerolab.errors import UsageError
 from zerolab.jobs.files import Files
 from zerolab.jobs.submissions import Ref
 from zerolab.lab.problems import suggest
-from zerolab.training.contract import (
+from zerolab.training.contract.folder import (
     CONTRACT_FOLDER,
     EVALUATION_FILE,
     MEMORY_FILE,
     METRICS_FILE,
-    Contract,
-    Memory,
-    RunError,
 )
+from zerolab.training.contract.results import Memory
+from zerolab.training.contract.spec import Contract
+from zerolab.training.errors import RunError
 
 WARM_UP_STEPS = 2
 """These allocate the optimizer's state and tune kernels, so no rate counts them."""
@@ -44,7 +44,7 @@ class Evaluation(BaseModel):
 
 
 class Line(Evaluation):
-    """Of metrics.jsonl. The first release wrote none of the keys that have a default."""
+    """One line of metrics.jsonl."""
 
     total_steps: int
     tokens: _Amount

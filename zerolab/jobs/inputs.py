@@ -11,12 +11,13 @@ from zerolab.errors import ZerolabError
 from zerolab.jobs.files import Files
 from zerolab.jobs.transfer import Progress, upload
 from zerolab.jobs.workdir import files_to_copy, find_workdir
-from zerolab.lab.models import is_shared
 from zerolab.lab.stack import SHARED, Stack
-from zerolab.training import hub
-from zerolab.training.contract import ModelSource, RunError, RunSpec
-from zerolab.training.hub_names import WAY_AROUND_HUB, hub_name
-from zerolab.training.rows import check_file
+from zerolab.models.lock import is_shared
+from zerolab.training.contract.spec import ModelSource, RunSpec
+from zerolab.training.data.hub_names import WAY_AROUND_HUB, hub_name
+from zerolab.training.data.validate import check_file
+from zerolab.training.errors import RunError
+from zerolab.training.model import download
 
 MODELS = f"{SHARED}/models"
 UPLOADS = f"{SHARED}/uploads"
@@ -138,7 +139,9 @@ def _check_model(run: RunSpec, folder: str, names: list[str]) -> None:
         raise ZerolabError(f"{place} has no {config}", "correct the path, or copy the model there")
     if not _TOKENIZER_FILES.intersection(names):
         raise ZerolabError(f"{place} has no tokenizer", "put a tokenizer's files beside the config")
-    weights = [name for name in hub.needed_files(names) if name.endswith((".safetensors", ".bin"))]
+    weights = [
+        name for name in download.needed_files(names) if name.endswith((".safetensors", ".bin"))
+    ]
     if run.model.kind == "folder" and not weights:
         raise ZerolabError(
             f"{place} has no weights", "name its config.json to start from random ones"
@@ -220,7 +223,7 @@ def _place_hub_model(files: Files, model: ModelSource, progress: Progress) -> st
     # If pods reach the hub, the entrypoint fills the cache itself.
     if not files.stat(target) and not files.ask("reaches", url=url)["reached"]:
         try:
-            sources = _model_files(hub.download(model))
+            sources = _model_files(download.download(model))
         except RunError as error:
             raise ZerolabError(
                 f"the lab's pods cannot reach the hub, and this computer {error}"
@@ -230,7 +233,7 @@ def _place_hub_model(files: Files, model: ModelSource, progress: Progress) -> st
 
 
 def _model_files(folder: Path) -> list[Path]:
-    names = hub.needed_files(file.name for file in folder.iterdir() if file.is_file())
+    names = download.needed_files(file.name for file in folder.iterdir() if file.is_file())
     return [folder / name for name in names]
 
 

@@ -16,9 +16,9 @@ from zerolab.jobs.queue import containers, is_active, is_held, workload_path
 from zerolab.jobs.rayjob import RAYJOBS
 from zerolab.kube import ApiError, Kube, Object, path_of
 from zerolab.lab.problems import suggest
+from zerolab.plan.cluster.resources import GPU
 from zerolab.plan.planner import Plan
 from zerolab.plan.published import HELD_ANNOTATION, MAINTENANCE_MAP, MAINTENANCE_PREFIX, NAMESPACE
-from zerolab.plan.resources import GPU
 
 _NODES = path_of("nodes")
 # Members may not list nodes, so they read a copy.

@@ -10,9 +10,14 @@ from kubernetes.utils import parse_quantity
 from zerolab.jobs.rayjob import RAYJOBS
 from zerolab.kube import Kube, Object, condition, path_of
 from zerolab.plan import published
+from zerolab.plan.cluster.queue import (
+    DEFAULT_QUEUE,
+    PODS_READY_MINUTES,
+    PRIORITY_LABEL,
+    QUEUE_LABEL,
+)
+from zerolab.plan.cluster.resources import GPU
 from zerolab.plan.published import NAMESPACE
-from zerolab.plan.queue import DEFAULT_QUEUE, PODS_READY_MINUTES, PRIORITY_LABEL, QUEUE_LABEL
-from zerolab.plan.resources import GPU
 
 WORKLOADS = "kueue.x-k8s.io/v1beta2/workloads"
 _JOB_UID = "kueue.x-k8s.io/job-uid"

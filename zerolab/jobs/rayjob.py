@@ -4,12 +4,18 @@ from zerolab import versions
 from zerolab.jobs.training_pod import HOME, Manifest, mount, training_pod
 from zerolab.lab.stack import SHARED
 from zerolab.plan import published
-from zerolab.plan.pods import worker_pod
-from zerolab.plan.queue import PRIORITY_LABEL, QUEUE_LABEL
-from zerolab.plan.resources import HEAD, SUBMITTER, Resources
-from zerolab.plan.runtime import Runtime
-from zerolab.training.contract import MOUNT_PATH, SCRATCH_PATH, SERVE_PORT, Contract, WorkerGroup
-from zerolab.training.scratch import swaps
+from zerolab.plan.cluster.queue import PRIORITY_LABEL, QUEUE_LABEL
+from zerolab.plan.cluster.resources import HEAD, SUBMITTER, Resources
+from zerolab.plan.cluster.runtime import Runtime, code_paths
+from zerolab.plan.run.pods import worker_pod
+from zerolab.training.contract.scratch import swaps
+from zerolab.training.contract.spec import (
+    MOUNT_PATH,
+    SCRATCH_PATH,
+    SERVE_PORT,
+    Contract,
+    WorkerGroup,
+)
 
 RAYJOBS = "ray.io/v1/rayjobs"
 START_DEADLINE_S = 1800
@@ -154,6 +160,8 @@ def _pod(contract: Contract, runtime: Runtime, size: Resources) -> Manifest:
     own = {"configMap": {"name": metadata["name"]}}
     mount(spec, "contract", own, MOUNT_PATH)
     mount(spec, "contract", own, f"{HOME}/{NO_METADATA_FILE}", subPath=NO_METADATA_FILE)
-    mount(spec, "code", {"configMap": {"name": runtime.code}}, f"{_CODE}/zerolab/training")
+    files = [{"key": key, "path": path} for key, path in code_paths().items()]
+    code = {"configMap": {"name": runtime.code, "items": files}}
+    mount(spec, "code", code, f"{_CODE}/zerolab/training")
     mount(spec, "shared", {"persistentVolumeClaim": {"claimName": published.SHARED_CLAIM}}, SHARED)
     return {"metadata": {"labels": metadata["labels"]}, "spec": spec}

@@ -10,15 +10,10 @@ from zerolab.jobs.connect import whoami
 from zerolab.jobs.files import Files, read_here
 from zerolab.jobs.submissions import Ref, find_submissions, look, user_of
 from zerolab.kube import Kube
-from zerolab.training import resuming, saved
-from zerolab.training.contract import (
-    CHECKPOINT_FOLDER,
-    CONTRACT_FOLDER,
-    RESULT_FILE,
-    Contract,
-    RunError,
-    RunSpec,
-)
+from zerolab.training.contract import checkpoint_files, resume_rules
+from zerolab.training.contract.folder import CHECKPOINT_FOLDER, CONTRACT_FOLDER, RESULT_FILE
+from zerolab.training.contract.spec import Contract, RunSpec
+from zerolab.training.errors import RunError
 
 
 @dataclass(frozen=True)
@@ -33,9 +28,11 @@ def on_lab(kube: Kube, files: Files, contract: Contract, which: str) -> Origin:
     def steps(ref: Ref) -> list[int]:
         folder = f"{ref.folder}/{CHECKPOINT_FOLDER}"
         names = [entry.name for entry in files.listing(folder)] if files.stat(folder) else []
-        whole = (n for n in names if saved.is_checkpoint(n))
+        whole = (n for n in names if checkpoint_files.is_checkpoint(n))
         return [
-            saved.step_of(Path(n)) for n in whole if files.stat(f"{folder}/{n}/{saved.COMPLETE}")
+            checkpoint_files.step_of(Path(n))
+            for n in whole
+            if files.stat(f"{folder}/{n}/{checkpoint_files.COMPLETE}")
         ]
 
     user = whoami(kube)
@@ -49,7 +46,12 @@ def on_lab(kube: Kube, files: Files, contract: Contract, which: str) -> Origin:
 
 def here(root: Path, contract: Contract, which: str, ended: Callable[[Ref], bool]) -> Origin:
     def steps(ref: Ref) -> list[int]:
-        return list(map(saved.step_of, saved.complete(Path(ref.folder, CHECKPOINT_FOLDER))))
+        return list(
+            map(
+                checkpoint_files.step_of,
+                checkpoint_files.complete(Path(ref.folder, CHECKPOINT_FOLDER)),
+            )
+        )
 
     folders = (folder.parent for folder in root.glob(f"*/*/{CONTRACT_FOLDER}"))
     refs = [Ref(f.parent.name, f.name, str(root)) for f in folders]
@@ -76,7 +78,7 @@ def _choose(
                 for name in ("run.json", "ds_config.json")
             )
             try:
-                resuming.check(old := Contract(RunSpec(**run), config), contract)
+                resume_rules.check(old := Contract(RunSpec(**run), config), contract)
             except RunError as error:
                 raise ZerolabError(str(error)) from None
             keys = ("steps", "epochs", "lora")  # with `lora.merge`, only the export would differ

@@ -16,15 +16,15 @@ from zerolab.lab.fields import MAX_NAME_LENGTH
 from zerolab.lab.schema import Precision
 from zerolab.lab.stack import Stack
 from zerolab.lab.units import GIB, MIB
-from zerolab.plan import serving
-from zerolab.plan.pods import MEMORY, job_total
+from zerolab.plan.fit import serving
+from zerolab.plan.fit.room import gib
+from zerolab.plan.fit.runs import RunPlan
+from zerolab.plan.fit.serving import Device, ServerPlan
 from zerolab.plan.published import NAMESPACE
-from zerolab.plan.room import gib
+from zerolab.plan.run.pods import MEMORY, job_total
 from zerolab.plan.run_file import Limits, plan_idle
-from zerolab.plan.runs import RunPlan
-from zerolab.plan.serving import Device, ServerPlan
 from zerolab.relay import relay
-from zerolab.training.contract import SERVE_PORT, Contract, ModelSource, RunSpec, Serving
+from zerolab.training.contract.spec import SERVE_PORT, Contract, ModelSource, RunSpec, Serving
 
 _SUFFIX = "-server"
 _OPTIONS = {"nodes": "--node", "time_limit": "--time"}

@@ -16,11 +16,11 @@ from zerolab.jobs.submissions import Ref
 from zerolab.kube import Kube, Process, is_ready, path_of
 from zerolab.lab.stack import SHARED, Stack
 from zerolab.lab.units import format_duration
+from zerolab.plan.cluster.hardware import plan_hardware
 from zerolab.plan.findings import Findings
-from zerolab.plan.hardware import plan_hardware
+from zerolab.plan.fit.runs import RunPlan
 from zerolab.plan.published import NAMESPACE, SUBMISSION_LABEL
 from zerolab.plan.run_file import Limits, plan_idle
-from zerolab.plan.runs import RunPlan
 
 USUAL_TIME_S = 3600
 _RUN = "shell"

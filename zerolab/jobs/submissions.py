@@ -19,17 +19,16 @@ from zerolab.lab.problems import suggest
 from zerolab.lab.schema import ADMINISTRATOR
 from zerolab.lab.stack import SHARED
 from zerolab.plan.published import NAMESPACE, RUN_LABEL, SUBMISSION_LABEL, USER_LABEL
-from zerolab.training.contract import (
+from zerolab.training.contract.folder import (
     CONTRACT_FOLDER,
     LOG_FILE,
     METRICS_FILE,
     MODEL_FOLDER,
     READY_FILE,
     RESULT_FILE,
-    Contract,
-    Result,
-    RunSpec,
 )
+from zerolab.training.contract.results import Result
+from zerolab.training.contract.spec import Contract, RunSpec
 
 RUNS = f"{SHARED}/runs"
 RECENT_METRICS_BYTES = 2**15

@@ -19,13 +19,14 @@ from zerolab.kube import ApiError, Kube, is_ready, path_of
 from zerolab.lab.schema import Priority
 from zerolab.lab.stack import Stack
 from zerolab.plan import published
+from zerolab.plan.cluster.queue import QUEUE_LABEL, queue_of
+from zerolab.plan.cluster.resources import GPU, Resources
+from zerolab.plan.fit.runs import RunPlan
 from zerolab.plan.planner import Plan
 from zerolab.plan.published import NAMESPACE
-from zerolab.plan.queue import QUEUE_LABEL, queue_of
-from zerolab.plan.resources import GPU, Resources
 from zerolab.plan.run_file import Limits
-from zerolab.plan.runs import RunPlan
-from zerolab.training.contract import CONTRACT_FOLDER, Submission
+from zerolab.training.contract.folder import CONTRACT_FOLDER
+from zerolab.training.contract.spec import Submission
 
 log = logging.getLogger(__name__)
 

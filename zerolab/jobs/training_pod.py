@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+from zerolab.plan.cluster.resources import GPU, Resources
+from zerolab.plan.cluster.runtime import ENVIRONMENTS_IN_POD, POD_GROUP, POD_USER, Runtime
 from zerolab.plan.published import ENVIRONMENTS_CLAIM
-from zerolab.plan.resources import GPU, Resources
-from zerolab.plan.runtime import ENVIRONMENTS_IN_POD, POD_GROUP, POD_USER, Runtime
 
 Manifest = dict[str, Any]
 

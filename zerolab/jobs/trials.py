@@ -16,8 +16,8 @@ from zerolab.jobs.submissions import Ref, State
 from zerolab.jobs.submit import POLL_S, follow, submit
 from zerolab.jobs.transfer import Progress
 from zerolab.lab.stack import Stack
+from zerolab.plan.fit.runs import RunPlan
 from zerolab.plan.planner import Plan
-from zerolab.plan.runs import RunPlan
 from zerolab.plan.variants import Variant
 
 INTERRUPTED = "the bench was interrupted"

@@ -9,7 +9,7 @@ from pathlib import Path
 from zerolab.errors import ZerolabError
 from zerolab.lab.stack import Stack
 from zerolab.lab.units import MIB
-from zerolab.training.contract import RunSpec
+from zerolab.training.contract.spec import RunSpec
 
 log = logging.getLogger(__name__)
 

@@ -3,15 +3,15 @@
 from dataclasses import replace
 
 from zerolab.lab.certificates import read_private_ca
-from zerolab.lab.models import Model, is_shared, resolve_models
 from zerolab.lab.problems import InvalidLabError, Problem
 from zerolab.lab.reader import Reading, read_lab
 from zerolab.lab.schema import Lab
 from zerolab.lab.stack import Stack
+from zerolab.models.lock import Model, is_shared, resolve_models
 from zerolab.plan.findings import Findings
-from zerolab.plan.own_file import OwnFile, read_own_files
 from zerolab.plan.planner import Plan, plan_lab
-from zerolab.training.hub_names import hub_name
+from zerolab.plan.run.own_file import OwnFile, read_own_files
+from zerolab.training.data.hub_names import hub_name
 
 
 def load_plan(stack: Stack) -> Plan:

@@ -4,23 +4,23 @@ from collections.abc import Mapping
 from dataclasses import astuple, dataclass
 from functools import partial
 
-from zerolab.lab.models import Model
 from zerolab.lab.schema import Lab, Precision
+from zerolab.models.lock import Model
+from zerolab.plan.cluster.gpus import plan_driver
+from zerolab.plan.cluster.hardware import Hardware, plan_hardware
+from zerolab.plan.cluster.kubernetes import KubernetesPlan, plan_kubernetes
+from zerolab.plan.cluster.network import NetworkPlan, plan_network
+from zerolab.plan.cluster.nodes import NodePlan
+from zerolab.plan.cluster.queue import check_queue
+from zerolab.plan.cluster.resources import FILES, Resources
+from zerolab.plan.cluster.runtime import Runtime, plan_runtime
+from zerolab.plan.cluster.storage import StoragePlan
+from zerolab.plan.cluster.vms import VmPlan, plan_vms
 from zerolab.plan.findings import Findings
-from zerolab.plan.gpus import plan_driver
-from zerolab.plan.hardware import Hardware, plan_hardware
-from zerolab.plan.kubernetes import KubernetesPlan, plan_kubernetes
-from zerolab.plan.network import NetworkPlan, plan_network
-from zerolab.plan.nodes import NodePlan
-from zerolab.plan.own_file import OwnFile
-from zerolab.plan.queue import check_queue
-from zerolab.plan.resources import FILES, Resources
-from zerolab.plan.runs import RunPlan, plan_run
-from zerolab.plan.runtime import Runtime, plan_runtime
-from zerolab.plan.storage import StoragePlan
-from zerolab.plan.verdict import judge
-from zerolab.plan.vms import VmPlan, plan_vms
-from zerolab.plan.zero import preset_named
+from zerolab.plan.fit.runs import RunPlan, plan_run
+from zerolab.plan.fit.verdict import judge
+from zerolab.plan.run.own_file import OwnFile
+from zerolab.plan.run.zero import preset_named
 
 
 @dataclass(frozen=True)

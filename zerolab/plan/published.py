@@ -4,9 +4,9 @@ import json
 from dataclasses import asdict
 from typing import Any
 
+from zerolab.plan.cluster.runtime import training_code
 from zerolab.plan.planner import Plan
-from zerolab.plan.runtime import training_code
-from zerolab.plan.zero import PRESETS, preset_config
+from zerolab.plan.run.zero import PRESETS, preset_config
 
 NAMESPACE = "ai-training"
 QUOTA = "ai-training-quota"

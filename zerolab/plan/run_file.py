@@ -14,13 +14,13 @@ from zerolab.lab.problems import InvalidLabError, Problem
 from zerolab.lab.reader import ROOT, Reading, validate_lab
 from zerolab.lab.schema import Lab
 from zerolab.lab.stack import Stack
+from zerolab.plan.cluster.hardware import plan_hardware
+from zerolab.plan.cluster.runtime import Runtime, code_name
 from zerolab.plan.findings import Findings
-from zerolab.plan.hardware import plan_hardware
+from zerolab.plan.fit.runs import RunPlan
 from zerolab.plan.load import located, read_inputs
 from zerolab.plan.planner import plan_runs
-from zerolab.plan.runs import RunPlan
-from zerolab.plan.runtime import Runtime, code_name
-from zerolab.training.contract import Script
+from zerolab.training.contract.spec import Script
 
 _NAME = "name"
 _STAND_IN = "run"

@@ -3,13 +3,13 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from zerolab.lab.models import resolve_models
 from zerolab.lab.schema import Zero
 from zerolab.lab.stack import Stack
+from zerolab.models.lock import resolve_models
+from zerolab.plan.cluster.hardware import plan_hardware
 from zerolab.plan.findings import Findings
-from zerolab.plan.hardware import plan_hardware
+from zerolab.plan.fit.runs import RunPlan, plan_run
 from zerolab.plan.planner import Plan
-from zerolab.plan.runs import RunPlan, plan_run
 
 BASELINE = "no-zero"
 VARIANTS = {

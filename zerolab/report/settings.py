@@ -3,7 +3,7 @@
 import shlex
 from typing import Any
 
-from zerolab.training.contract import Contract
+from zerolab.training.contract.spec import Contract
 
 
 def settings(contract: Contract) -> dict[str, str]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from zerolab import versions
-from zerolab.plan.runtime import POD_GROUP, POD_USER
+from zerolab.plan.cluster.runtime import POD_GROUP, POD_USER
 from zerolab.sandbox import kubernetes
 from zerolab.tools.conda import conda_prefix
 from zerolab.tools.process import run

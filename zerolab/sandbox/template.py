@@ -8,7 +8,7 @@ from pathlib import Path
 
 from zerolab import versions
 from zerolab.cache import cached, fingerprint
-from zerolab.plan import runtime
+from zerolab.plan.cluster import runtime
 from zerolab.sandbox import host, images, kubernetes, packages
 from zerolab.sandbox.layout import Template
 from zerolab.tools import go

@@ -10,9 +10,9 @@ from zerolab.jobs.queue import is_held
 from zerolab.jobs.submit import require_gpus
 from zerolab.jobs.training_pod import training_pod
 from zerolab.kube import ApiError, Kube, Object, path_of, why_waiting
+from zerolab.plan.cluster.resources import SMALLEST_RANK, Resources
 from zerolab.plan.planner import Plan
 from zerolab.plan.published import NAMESPACE
-from zerolab.plan.resources import SMALLEST_RANK, Resources
 from zerolab.verify.gpus import SkippedError
 
 LIMIT_S = 180

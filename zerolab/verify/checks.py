@@ -17,11 +17,11 @@ from zerolab.jobs.rayjob import RAYJOBS
 from zerolab.kube import ApiError, Kube, condition, is_ready, path_of
 from zerolab.lab.stack import SHARED
 from zerolab.plan import published
-from zerolab.plan.kubernetes import describe_support, is_upgrade_due, minor_of
+from zerolab.plan.cluster.kubernetes import describe_support, is_upgrade_due, minor_of
+from zerolab.plan.cluster.queue import DEFAULT_QUEUE, queue_of
+from zerolab.plan.cluster.resources import GPU, Resources
 from zerolab.plan.planner import Plan
 from zerolab.plan.published import NAMESPACE, SYSTEM_NAMESPACE
-from zerolab.plan.queue import DEFAULT_QUEUE, queue_of
-from zerolab.plan.resources import GPU, Resources
 from zerolab.verify.all_reduce import check_all_reduce
 from zerolab.verify.gpus import SkippedError, check_gpus
 

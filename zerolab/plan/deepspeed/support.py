@@ -9,7 +9,7 @@ from zerolab.plan.deepspeed.keys import DTYPES
 from zerolab.plan.deepspeed.optimizers import optimizer_name
 from zerolab.plan.deepspeed.resolving import Resolved
 from zerolab.plan.deepspeed.rules import LOW_PRECISION_STATES
-from zerolab.training.contract import TENSORBOARD_FOLDER
+from zerolab.training.contract.folder import TENSORBOARD_FOLDER
 
 _DATA_PARALLEL = "zerolab's loop gives each worker its own rows and every layer"
 _PLAIN_STEPS = "zerolab's loop feeds, scales and steps the engine itself"

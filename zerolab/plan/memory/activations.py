@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from zerolab.lab.shapes import Shape
+from zerolab.models.shapes import Shape
 from zerolab.plan.memory.setting import Setting
 from zerolab.plan.memory.states import FP32_BYTES
 
-# training/losses.py has the same two figures.
+# training/kernels/losses.py has the same two figures.
 _SLICE_LOGITS = {"gpu": 2**26, "cpu": 2**24}
 
 

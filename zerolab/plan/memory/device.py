@@ -6,8 +6,8 @@ these moments and not a sum. They follow DeepSpeed's `stage_1_and_2.py` and `sta
 
 from dataclasses import dataclass
 
-from zerolab.lab.shapes import Shape
 from zerolab.lab.units import MIB
+from zerolab.models.shapes import Shape
 from zerolab.plan.memory.activations import Activations
 from zerolab.plan.memory.setting import Setting
 from zerolab.plan.memory.states import (

@@ -2,8 +2,8 @@
 
 import functools
 
-from zerolab.lab.shapes import Shape
 from zerolab.lab.units import MIB
+from zerolab.models.shapes import Shape
 from zerolab.plan.memory.setting import Setting
 from zerolab.plan.memory.states import FP32_BYTES, MOMENTS_BYTES, Counts, ModelStates, Terms, share
 

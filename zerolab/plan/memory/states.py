@@ -3,7 +3,7 @@
 import functools
 from dataclasses import dataclass
 
-from zerolab.lab.shapes import Shape
+from zerolab.models.shapes import Shape
 from zerolab.plan.memory.setting import Setting
 
 Terms = dict[str, int]

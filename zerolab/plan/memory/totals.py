@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass, replace
 
-from zerolab.lab.shapes import Shape
 from zerolab.lab.units import MIB
+from zerolab.models.shapes import Shape
 from zerolab.plan.memory import host
 from zerolab.plan.memory.activations import activations
 from zerolab.plan.memory.device import START_UP, Device, add, fullest

@@ -1,0 +1,115 @@
+"""The lab's queues, and what keeps a job that can never start from standing in their way."""
+
+from pathlib import Path
+
+import pulumi
+
+from zerolab.components.addons.kueue import METRICS_PORT
+from zerolab.components.cluster.manifests import (
+    ONLY_TRAINING,
+    UNPRIVILEGED,
+    Manifest,
+    Namespace,
+    declare,
+    manifest,
+    workload,
+)
+from zerolab.components.crds import KUEUE_WEBHOOKS
+from zerolab.components.tenancy import job_rules
+from zerolab.components.tenancy.policies import declare_policy
+from zerolab.lab.units import format_cpu, format_size
+from zerolab.plan.cluster.queue import DEFAULT_QUEUE, PRIORITIES, queue_of, queue_size
+from zerolab.plan.cluster.resources import GPU, Resources
+from zerolab.plan.cluster.runtime import POD_GROUP, POD_USER
+from zerolab.plan.planner import Plan
+from zerolab.plan.published import KEEPER, KUEUE, NAMESPACE
+
+_VERSION = "kueue.x-k8s.io/v1beta2"
+_LAB = "zerolab"
+_RELAY_PORT = 8080
+
+
+class Queue(pulumi.ComponentResource):
+    """A cohort holds all that there is, and each queue borrows from it."""
+
+    def __init__(
+        self,
+        name: str,
+        plan: Plan,
+        system: Namespace,
+        training: Namespace,
+        opts: pulumi.ResourceOptions | None = None,
+    ) -> None:
+        super().__init__("zerolab:index:Queue", name, None, opts)
+        assert plan.quota
+        size, lab = queue_size(plan.quota), plan.lab
+        limits = {DEFAULT_QUEUE: None} | {queue_of(lab, u): lab.gpu_limit(u) for u in lab.users}
+        # These stay, like the CRDs. Kueue holds their deletion up for as long as a job uses them.
+        for body in (
+            manifest(_VERSION, "ResourceFlavor", _LAB, spec={}),  # as Kueue would write it
+            manifest(_VERSION, "Cohort", _LAB, spec=_amounts(size)),
+            *(_cluster_queue(queue, limit) for queue, limit in limits.items()),
+        ):
+            declare(self, body, retain_on_delete=True)
+        for queue in limits:
+            spec = {"clusterQueue": f"{_LAB}-{queue}"}
+            declare(self, manifest(_VERSION, "LocalQueue", queue, spec=spec), training)
+        for priority, value in PRIORITIES.items():
+            declare(self, manifest(_VERSION, "WorkloadPriorityClass", priority, value=value))
+        declare_policy(self, job_rules.for_the_queue(plan, size, list(limits)))
+        # Its first start waits for the Ray image, as the nodes' own pods do.
+        declare(self, workload("Deployment", KEEPER, _keeper(plan, system), 3600), system)
+        self.register_outputs({})
+
+
+def _amounts(size: Resources, gpu_limit: int | None = None) -> Manifest:
+    amounts = {
+        "cpu": format_cpu(size.cpu_millis),
+        "memory": format_size(size.memory_bytes) if size.memory_bytes else "0",
+        GPU: str(size.gpus),
+        "pods": str(size.pods),
+    }
+    resources = {name: {"name": name, "nominalQuota": amount} for name, amount in amounts.items()}
+    if gpu_limit:
+        resources[GPU]["borrowingLimit"] = str(gpu_limit)
+    flavor = {"name": _LAB, "resources": list(resources.values())}
+    return {"resourceGroups": [{"coveredResources": list(amounts), "flavors": [flavor]}]}
+
+
+def _cluster_queue(queue: str, gpu_limit: int | None) -> Manifest:
+    spec = {
+        "cohortName": _LAB,
+        "namespaceSelector": ONLY_TRAINING,
+        # Or a stream of small jobs would keep a large one waiting for ever.
+        "queueingStrategy": "StrictFIFO",
+        **_amounts(Resources(), gpu_limit),
+    }
+    return manifest(_VERSION, "ClusterQueue", f"{_LAB}-{queue}", spec=spec)
+
+
+def _keeper(plan: Plan, system: Namespace) -> dict[str, object]:
+    def container(name: str, program: str, *arguments: str) -> dict[str, object]:
+        source = Path(__file__).with_name(program).read_text("utf-8")
+        return {
+            "name": name,
+            "image": plan.runtime.image,
+            "command": ["python", "-u", "-c", source, *arguments],
+            "resources": {
+                "requests": {"cpu": "5m", "memory": "32Mi"},
+                "limits": {"memory": "512Mi"},
+            },
+            "securityContext": UNPRIVILEGED,
+        }
+
+    metrics = f"https://{KUEUE_WEBHOOKS}.{system.name}.svc:{METRICS_PORT}/metrics"
+    relay = container("metrics", "queue_metrics.py", metrics, str(_RELAY_PORT))
+    return {
+        "serviceAccountName": KUEUE,
+        "terminationGracePeriodSeconds": 1,
+        "tolerations": [{"key": GPU, "operator": "Exists"}],
+        "securityContext": {"runAsUser": POD_USER, "runAsGroup": POD_GROUP},
+        "containers": [
+            container("keeper", "queue_keeper.py", NAMESPACE),
+            {**relay, "ports": [{"name": "metrics", "containerPort": _RELAY_PORT}]},
+        ],
+    }

@@ -1,0 +1,1 @@
+"""Kubernetes itself: kubeadm, pod networking and the provider for manifests."""

@@ -1,0 +1,1 @@
+"""Reaching a machine over SSH, and reading what its scripts report."""

@@ -1,0 +1,84 @@
+"""The checkpoints that a submission has on disk. Needs no torch."""
+
+import json
+import os
+import re
+import shutil
+import uuid
+from pathlib import Path
+
+from zerolab.training.contract.folder import CHECKPOINT_FOLDER
+from zerolab.training.contract.spec import Submission
+
+COMPLETE = "complete"
+"""Lists the size of each file."""
+DRAFT_PREFIX = ".partial-"
+
+
+def is_checkpoint(name: str) -> bool:
+    return bool(re.fullmatch(r"step-\d+", name))
+
+
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("step-"))
+
+
+def complete(folder: Path) -> list[Path]:
+    """Oldest first."""
+    markers = folder.glob(f"step-*/{COMPLETE}")
+    return sorted((m.parent for m in markers if is_checkpoint(m.parent.name)), key=step_of)
+
+
+def damage(checkpoint: Path) -> str:
+    """What has happened to its files since they were saved, if anything."""
+    for name, size in json.loads((checkpoint / COMPLETE).read_bytes()).items():
+        if not (file := checkpoint / name).exists():
+            return f"{file} is missing"
+        if (found := file.stat().st_size) != size:
+            return f"{file} has {found} of its {size} bytes"
+    return ""
+
+
+def candidates(submission: Submission) -> list[Path]:
+    """Its own checkpoints, after those of the submission that it resumes."""
+    folders = filter(None, (submission.resumes, submission.folder))
+    return [found for folder in folders for found in complete(Path(folder, CHECKPOINT_FOLDER))]
+
+
+def newest(checkpoints: list[Path]) -> Path | None:
+    return next((found for found in reversed(checkpoints) if not damage(found)), None)
+
+
+def new_draft(folder: Path) -> Path:
+    return folder / f"{DRAFT_PREFIX}{uuid.uuid4().hex}"
+
+
+def commit(draft: Path, step: int, keep: int) -> None:
+    """Moves what DeepSpeed saved into place. Only then do older checkpoints go."""
+    folder, saved = draft.parent, draft / f"step-{step}"
+    files = [file for file in saved.rglob("*") if file.is_file()]
+    sizes = {str(file.relative_to(saved)): file.stat().st_size for file in files}
+    (saved / COMPLETE).write_text(json.dumps(sizes))
+    for path in *files, saved / COMPLETE, saved:
+        _flush(path)
+    # One of this step or a later one was damaged, or the run would have gone on from it.
+    shutil.rmtree(folder / saved.name, ignore_errors=True)
+    for entry in sorted(draft.iterdir(), key=lambda entry: entry != saved):
+        entry.replace(folder / entry.name)
+    _flush(folder)
+    draft.rmdir()
+    for old in [found for found in complete(folder) if step_of(found) <= step][:-keep]:
+        shutil.rmtree(old.rename(new_draft(folder)))
+
+
+def remove_drafts(folder: Path) -> None:
+    for draft in folder.glob(f"{DRAFT_PREFIX}*"):
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,22 @@
+"""The names of what a submission's folder holds."""
+
+# What a submission's folder holds.
+CONTRACT_FOLDER = "contract"
+LOG_FILE = "train.log"
+METRICS_FILE = "metrics.jsonl"
+EVALUATION_FILE = "evaluation.jsonl"
+TENSORBOARD_FOLDER = "tensorboard"
+MEMORY_FILE = "memory.json"
+INPUTS_FILE = "inputs.json"
+STARTS_FILE = "starts.txt"
+RESULT_FILE = "result.json"
+PAUSE_FILE = "pause"
+PAUSED_FILE = "paused"
+CHECKPOINT_FOLDER = "checkpoints"
+MODEL_FOLDER = "model"
+ADAPTER_FOLDER = "adapter"
+# And that of a script's submission.
+PACKAGES_FOLDER = "packages"
+OUTPUT_FOLDER = "output"
+# And that of a server, while it answers.
+READY_FILE = "ready"

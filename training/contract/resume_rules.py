@@ -1,0 +1,75 @@
+"""Whether a run may go on from a checkpoint. Needs no torch, so it is asked before submitting."""
+
+from typing import Any
+
+from zerolab.training.contract.scratch import swaps
+from zerolab.training.contract.spec import Contract
+from zerolab.training.errors import RunError
+
+OR_AFRESH = "or train without --resume"
+
+
+def layout(contract: Contract) -> object:
+    """If this is the same, so is the way in which the state is split."""
+    config = contract.ds_config
+    return contract.run.workers, _zero(contract), _precision(contract), config.get("data_types")
+
+
+def refusals(old: Contract, new: Contract) -> list[str]:
+    """Why `new` cannot go on from a checkpoint of `old`, each with the way out."""
+    before, now = _fixed(old), _fixed(new)
+    stages = {_zero(contract).get("stage", 0) for contract in (old, new)}
+    if 0 in stages:  # which keeps whole tensors, and its optimizer's wrapper goes by precision
+        for settings, contract in (before, old), (now, new):
+            settings["zero.stage"] = _zero(contract).get("stage", 0)
+            settings["precision"] = _precision(contract)
+    if swaps(old) or swaps(new):  # swap files are only copied back
+        for settings, contract in (before, old), (now, new):
+            settings["workers"] = contract.run.workers
+            settings["zero.offload"] = " and ".join(swaps(contract)) or "not nvme"
+            settings["sub_group_size"] = _zero(contract).get("sub_group_size")
+            settings["precision"] = _precision(contract)
+    return [
+        f"{key} was {_shown(before[key])} and is now {_shown(now[key])}"
+        for key in before
+        if before[key] != now[key]
+    ]
+
+
+def check(old: Contract, new: Contract) -> None:
+    if found := refusals(old, new):
+        raise RunError(
+            f"{old.submission.id} cannot be resumed: {'; '.join(found)}. "
+            f"Change runs.{new.run.name} back, {OR_AFRESH}"
+        )
+
+
+def _zero(contract: Contract) -> dict[str, Any]:
+    block: dict[str, Any] = contract.ds_config.get("zero_optimization", {})
+    return block
+
+
+def _precision(contract: Contract) -> str:
+    enabled = (key for key in ("bf16", "fp16") if contract.ds_config.get(key, {}).get("enabled"))
+    return next(enabled, "fp32")
+
+
+def _fixed(contract: Contract) -> dict[str, object]:
+    """What decides the rows of each step, or the tensors that a checkpoint has."""
+    run, lora = contract.run, contract.run.lora
+    optimizer = (contract.ds_config.get("optimizer") or {}).get("type") or "Adam"
+    return {
+        "revision": run.model.revision,
+        "global_batch": contract.ds_config.get("train_batch_size"),
+        "sequence_length": run.sequence_length,
+        "seed": run.seed,
+        "eval_fraction": run.eval_fraction,
+        "lora.rank": lora and lora.rank,
+        "lora.alpha": lora and lora.alpha,
+        "lora.target_modules": sorted(lora.target_modules if lora else ()),
+        "the optimizer": optimizer.lower().removesuffix("w"),
+    }
+
+
+def _shown(value: object) -> str:
+    return "not set" if value in (None, []) else str(value)

@@ -1,0 +1,1 @@
+"""The training loop, with its steps, batches, optimizers and checkpoints."""

@@ -1,0 +1,80 @@
+"""Replaces the model's forward pass with one that returns a micro-batch's summed loss."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.nn.functional import cross_entropy
+
+from zerolab.training.engine.batching import MicroBatch
+from zerolab.training.kernels import attention
+from zerolab.training.kernels.losses import SlicedLoss
+
+
+class Objective:
+    """Starts with the plain paths. `fast_paths` turns on those that pass their checks."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model.get_base_model() if hasattr(model, "peft_config") else model
+        self.head = self.model.get_output_embeddings()
+        self.own_attention = self.model.config._attn_implementation
+        self.packs = self.in_one_kernel = False
+        self.sliced: SlicedLoss | None = None
+        self.attention_kinds: set[attention.Kind] = set()
+        self._whole, self._project = self.model.forward, self.head.forward
+        # Replaced, not bypassed: ZeRO-3 gathers a module's weights in the hooks around its call.
+        model.forward, self.head.forward = self._forward, self._head_forward
+
+    def set_packing(self, packs: bool) -> None:
+        self.packs = packs
+        self.model.set_attn_implementation(attention.NAME if packs else self.own_attention)
+
+    def _forward(self, batch: MicroBatch, scale: float = 1.0, as_logits: bool = False) -> Any:
+        """`scale` is `SlicedLoss`'s. `as_logits` is for the checks."""
+        # No attention mask: padding comes last, where no real token looks, and a mask would rule
+        # out the attention kernel that takes the least memory.
+        inputs: dict[str, Any] = {"input_ids": batch.ids, "use_cache": False}
+        if batch.bounds is not None:
+            inputs["position_ids"] = batch.positions
+            inputs["documents"] = attention.Documents(
+                batch.lengths,
+                batch.bounds,
+                self.own_attention == "eager",
+                self.in_one_kernel,
+                self.attention_kinds,
+            )
+        if not self.sliced:
+            logits = (
+                self._whole(**inputs).logits.flatten(0, 1).index_select(0, batch.label_positions)
+            )
+            logits = logits.float()
+            return logits if as_logits else cross_entropy(logits, batch.labels, reduction="sum")
+        hidden = (
+            self.model.base_model(**inputs)[0].flatten(0, 1).index_select(0, batch.label_positions)
+        )
+        if not as_logits:
+            return self.head(hidden, targets=batch.labels, scale=scale)
+        logits, cap = self.head(hidden).float(), self.sliced.cap
+        return (logits / cap).tanh() * cap if cap else logits
+
+    def _head_forward(
+        self, hidden: torch.Tensor, targets: torch.Tensor | None = None, scale: float = 1.0
+    ) -> Any:
+        if targets is None:
+            return self._project(hidden)
+        assert self.sliced
+        return self.sliced(hidden, self.head.weight, self.head.bias, targets, scale)
+
+
+@contextlib.contextmanager
+def evaluating(engine: Any) -> Iterator[None]:
+    engine.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        engine.train()
+        if engine.zero_optimization_stage() == 3:
+            # It has fetched weights for a backward pass that does not come.
+            engine.optimizer.empty_partition_cache()

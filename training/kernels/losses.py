@@ -1,0 +1,124 @@
+"""The output head and the cross-entropy in one, computed on a slice of the positions at a time.
+
+Each slice's gradients are worked out while its logits exist, so nothing is computed twice.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+# The planner's memory model has the same two figures.
+GPU_SLICE_LOGITS = 2**26
+CPU_SLICE_LOGITS = 2**24
+
+# Takes logits, targets and the cap. Returns the summed loss, and leaves its gradient in the logits.
+Kernel = Callable[[torch.Tensor, torch.Tensor, float | None], torch.Tensor]
+
+
+def plain_kernel(logits: torch.Tensor, targets: torch.Tensor, cap: float | None) -> torch.Tensor:
+    work, targets = logits.float(), targets[:, None]
+    if cap:
+        slope = work.div_(cap).tanh_().square().neg_().add_(1)
+        work.mul_(cap)
+    picked = work.sub_(work.amax(1, keepdim=True)).gather(1, targets)
+    total = work.exp_().sum(1, keepdim=True)
+    work.div_(total).scatter_add_(1, targets, torch.full_like(total, -1))
+    logits.copy_(work.mul_(slope) if cap else work)
+    return (total.log() - picked).sum()
+
+
+def liger_kernel(logits: torch.Tensor, targets: torch.Tensor, cap: float | None) -> torch.Tensor:
+    """Launched from here, since Liger's own functions wait for the GPU to count the targets."""
+    from liger_kernel.ops.cross_entropy import liger_cross_entropy_kernel
+
+    count, vocabulary = logits.shape
+    losses = logits.new_zeros(count, dtype=torch.float32)
+    liger_cross_entropy_kernel[(count,)](
+        X_ptr=logits, X_stride=logits.stride(0), Y_ptr=targets, Y_stride=1, weight_ptr=None,
+        loss_ptr=losses, z_loss_ptr=None, loss_stride=1,
+        token_accuracy_ptr=None, token_accuracy_stride=0,
+        predicted_tokens_ptr=None, predicted_tokens_stride=0,
+        # A sum uses neither count, and Triton would compile again for some of their values.
+        n_cols=vocabulary, n_non_ignore=2, sum_non_ignore_weight=2, weight_sum=0.0,
+        ignore_index=-100, lse_square_scale=0.0, label_smoothing=0.0, reduction="sum", softcap=cap,
+        RETURN_Z_LOSS=False, RETURN_TOKEN_ACCURACY=False, RETURN_PREDICTED_TOKENS=False,
+        HAS_WEIGHT=False, HAS_SOFTCAPPING=bool(cap), HAS_GRADIENTS=True,
+        BLOCK_SIZE=min(2**15, 1 << (vocabulary - 1).bit_length()), num_warps=32,
+    )  # fmt: skip
+    return losses.sum()
+
+
+@dataclass(frozen=True)
+class SlicedLoss:
+    cap: float | None = None
+    kernel: Kernel = plain_kernel
+
+    def __call__(
+        self,
+        hidden: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        targets: torch.Tensor,
+        scale: float = 1.0,
+    ) -> torch.Tensor:
+        """Summed over `targets`. `scale` is about what the backward pass will multiply it by.
+
+        Gradients are kept at that scale. In fp16, their plain sum could overflow however far the
+        loss scale were lowered.
+        """
+        wanted = [
+            torch.is_grad_enabled() and tensor is not None and tensor.requires_grad
+            for tensor in (hidden, weight, bias)
+        ]
+        apply: Callable[..., torch.Tensor] = _Sliced.apply
+        return apply(hidden, weight, bias, targets, scale, wanted, self)
+
+    def slice_rows(self, weight: torch.Tensor) -> int:
+        logits = GPU_SLICE_LOGITS if weight.is_cuda else CPU_SLICE_LOGITS
+        if self.kernel is not plain_kernel and weight.itemsize == 2:
+            logits *= 3  # in the room of the fp32 copy that it does not make
+        rows = max(1, logits // len(weight))
+        return rows - rows % 64 or rows
+
+
+class _Sliced(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: torch.Tensor,
+        weight: torch.Tensor,
+        bias: Any,
+        targets: torch.Tensor,
+        scale: float,
+        wanted: list[bool],
+        loss: SlicedLoss,
+    ) -> torch.Tensor:
+        ctx.scale = scale
+        ctx.gradients = of_hidden, of_weight, of_bias = [
+            torch.zeros_like(tensor) if is_wanted else None
+            for tensor, is_wanted in zip((hidden, weight, bias), wanted, strict=True)
+        ]
+        total, size = hidden.new_zeros((), dtype=torch.float32), loss.slice_rows(weight)
+        room = hidden.new_empty(min(size, len(hidden)), len(weight))
+        for start in range(0, len(hidden), size):
+            part = slice(start, start + size)
+            logits = torch.mm(hidden[part], weight.T, out=room[: len(targets[part])])
+            if bias is not None:
+                logits += bias
+            total += loss.kernel(logits, targets[part], loss.cap)
+            if of_hidden is not None:
+                of_hidden[part].addmm_(logits, weight, alpha=scale)
+            if of_weight is not None:
+                of_weight.addmm_(logits.T, hidden[part], alpha=scale)
+            if of_bias is not None:
+                of_bias += logits.sum(0, dtype=torch.float32) * scale
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, *outer: torch.Tensor) -> Any:
+        # Given away, so that autograd need not copy the head's.
+        gradients, ctx.gradients = ctx.gradients, None
+        factor = outer[0] / ctx.scale
+        return *(each if each is None else each.mul_(factor) for each in gradients), *[None] * 4

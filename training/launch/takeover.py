@@ -1,0 +1,78 @@
+"""Goes on from a checkpoint only with the model and the data that it was trained with."""
+
+import hashlib
+import json
+import os
+from pathlib import Path
+
+from zerolab.training.contract import checkpoint_files
+from zerolab.training.contract.folder import (
+    CONTRACT_FOLDER,
+    EVALUATION_FILE,
+    INPUTS_FILE,
+    METRICS_FILE,
+)
+from zerolab.training.contract.resume_rules import OR_AFRESH, check
+from zerolab.training.contract.spec import Contract
+from zerolab.training.errors import RunError
+from zerolab.training.model import download
+
+_SAMPLES, _SAMPLE_BYTES = 64, 2**16
+
+
+def take_over(contract: Contract, source: Path, data_digest: str) -> None:
+    """Refuses other inputs than the checkpoint's, and carries its metrics over."""
+    submission = contract.submission
+    folder = Path(submission.folder)
+    inputs = {"data": data_digest, "model": _model_digest(source)}
+    candidates = checkpoint_files.candidates(submission)
+    found = checkpoint_files.newest(candidates)
+    for passed in candidates[candidates.index(found) + 1 :] if found else candidates:
+        print(f"passing over a damaged checkpoint: {checkpoint_files.damage(passed)}", flush=True)
+    if submission.resumes and not found:
+        raise RunError(f"{submission.resumes} has no whole checkpoint; train without --resume")
+    if found:
+        origin = found.parents[1]
+        _compare(contract, origin, inputs)
+        if origin != folder:
+            check(Contract.read(origin / CONTRACT_FOLDER), contract)
+            for name in METRICS_FILE, EVALUATION_FILE:
+                _copy_steps(origin / name, folder / name, checkpoint_files.step_of(found))
+    draft = folder / f".partial-{INPUTS_FILE}"
+    draft.write_text(json.dumps({"format_version": 1, **inputs}))
+    draft.replace(folder / INPUTS_FILE)
+
+
+def _compare(contract: Contract, origin: Path, inputs: dict[str, str]) -> None:
+    run = contract.run
+    recorded = json.loads((origin / INPUTS_FILE).read_bytes())
+    for key, name in ("model", run.model.name), ("data", run.data):
+        if recorded[key] != inputs[key]:
+            raise RunError(
+                f"{key}: {name} is not what {origin.name} was trained with; put back the {key} "
+                f"that it had, {OR_AFRESH}"
+            )
+
+
+def _copy_steps(source: Path, target: Path, done: int) -> None:
+    if not source.exists():
+        return
+    draft = target.with_name(f".partial-{target.name}")
+    with source.open("rb") as lines, draft.open("wb") as stream:
+        whole = (line for line in lines if line.endswith(b"\n"))
+        stream.writelines(line for line in whole if json.loads(line)["step"] <= done)
+    draft.replace(target)
+
+
+def _model_digest(source: Path) -> str:
+    """Hashes samples from all over each file of weights, as reading all can take many minutes."""
+    digest = hashlib.sha256()
+    names = download.needed_files(os.listdir(source)) if source.is_dir() else []
+    weights = [source / name for name in names if name.endswith((".safetensors", ".bin"))]
+    for file in source / "config.json" if source.is_dir() else source, *weights:
+        size = file.stat().st_size
+        with file.open("rb") as stream:
+            for offset in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
+                stream.seek(offset)
+                digest.update(stream.read(_SAMPLE_BYTES))
+    return digest.hexdigest()

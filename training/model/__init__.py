@@ -1,0 +1,1 @@
+"""Downloading, loading, adapting and exporting a model."""

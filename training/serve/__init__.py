@@ -1,0 +1,1 @@
+"""The model server: the gate, and the engine behind it."""

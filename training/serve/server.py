@@ -1,0 +1,39 @@
+"""Loads an export, and puts the server together around it."""
+
+import asyncio
+from typing import Any
+
+import torch
+import transformers
+
+from zerolab.training.contract.spec import Serving
+from zerolab.training.serve.answers import Answerer
+from zerolab.training.serve.engine import Engine, start_engine
+from zerolab.training.serve.routes import Routes
+from zerolab.training.serve.text import Prompter
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def _load(settings: Serving, device: str) -> tuple[Any, Any]:
+    transformers.logging.disable_progress_bar()
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        settings.model_path, dtype=_DTYPES[settings.precision], device_map=device
+    )
+    if settings.adapter_path:
+        import peft  # takes seconds
+
+        model = peft.PeftModel.from_pretrained(model, settings.adapter_path).merge_and_unload()
+    return model.eval(), transformers.AutoTokenizer.from_pretrained(settings.model_path)
+
+
+async def open_server(settings: Serving, device: str) -> tuple[Routes, Engine]:
+    model, tokenizer = await asyncio.to_thread(_load, settings, device)
+    vocabulary = model.get_input_embeddings().num_embeddings
+    named = model.generation_config.eos_token_id
+    # Training ends each row with the tokenizer's, which the model's own list may lack.
+    ends = {tokenizer.eos_token_id, *(named if isinstance(named, list) else [named])}
+    known = sorted(end for end in ends if end is not None and 0 <= end < vocabulary)
+    engine = await start_engine(model, settings, known)
+    prompter = Prompter(tokenizer, vocabulary, settings.context)
+    return Routes(settings, prompter, Answerer(engine, tokenizer, settings)), engine

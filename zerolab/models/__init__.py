@@ -1,0 +1,1 @@
+"""Models' configs and shapes, and the lock that pins them."""

@@ -1,0 +1,1 @@
+"""What a lab has: machines, network, storage, quota, queue and runtime."""

@@ -1,0 +1,50 @@
+"""The queue: what it gives out, in which order, and for how long."""
+
+from zerolab.lab.schema import ADMINISTRATOR, Lab, Priority, Run
+from zerolab.lab.units import format_duration
+from zerolab.plan.cluster.resources import FILES, Resources
+from zerolab.plan.findings import Findings
+
+DEFAULT_QUEUE = "default"
+"""Kueue puts a RayJob that names no queue in the one of this name."""
+PRIORITIES: dict[Priority, int] = {"low": -100, "normal": 0, "high": 100}
+PODS_READY_MINUTES = 10
+"""A job whose pods are not all running by then gives them up, and waits again."""
+
+QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
+PRIORITY_LABEL = "kueue.x-k8s.io/priority-class"
+
+
+def queue_size(quota: Resources) -> Resources:
+    return quota - FILES
+
+
+def queue_of(lab: Lab, user: str) -> str:
+    """Kueue limits queues and not people, so a member with a GPU limit has one to themselves."""
+    return f"member-{user}" if lab.gpu_limit(user) else DEFAULT_QUEUE
+
+
+def check_queue(lab: Lab, quota: Resources | None, findings: Findings) -> None:
+    if lab.users and not lab.queue:
+        findings.problem("users", "members need the queue", "remove `queue: false`")
+    if ADMINISTRATOR in lab.users:
+        message = "is the name under which the lab's own runs are listed"
+        findings.problem(f"users.{ADMINISTRATOR}", message, "use another")
+    limits = {f"users.{name}.gpus": user.gpus for name, user in lab.users.items()}
+    limits["queue.gpus_per_member"] = lab.queue.gpus_per_member if lab.queue else None
+    for path, limit in limits.items():
+        if quota and limit and limit > quota.gpus:
+            fix = f"use at most {quota.gpus}" if quota.gpus else "remove it"
+            findings.problem(path, f"{limit} is more than the quota's {quota.gpus} GPUs", fix)
+
+
+def time_limit_s(path: str, run: Run, lab: Lab, findings: Findings) -> int | None:
+    most = lab.queue.time_limit_s if lab.queue else None
+    if run.time_limit_s and most and run.time_limit_s > most:
+        asked, allowed = format_duration(run.time_limit_s), format_duration(most)
+        findings.problem(
+            f"{path}.time_limit",
+            f"{asked} is more than the lab's {allowed}",
+            f"use at most {allowed}; --resume goes on from a run's last checkpoint",
+        )
+    return run.time_limit_s or most

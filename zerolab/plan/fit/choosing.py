@@ -1,0 +1,101 @@
+"""The fastest setting that fits, and why each faster one lost."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from zerolab.models.shapes import Shape
+from zerolab.plan.fit.room import Room, Use
+from zerolab.plan.fit.speed import StepTime, step_time
+from zerolab.plan.memory import Estimate, Setting, estimate
+from zerolab.plan.run.batch import Batch
+from zerolab.plan.run.zero import Zero
+
+
+class Trial:
+    """One setting in the room that its run has."""
+
+    def __init__(self, zero: Zero, kind: Setting, batch: Batch, shape: Shape, room: Room) -> None:
+        self.zero, self.batch = zero, batch
+        self._kind, self._shape, self._room = kind, shape, room
+
+    @cached_property
+    def setting(self) -> Setting:
+        batch = self.batch
+        return replace(self._kind, micro_batch=batch.micro_batch, accumulation=batch.accumulation)
+
+    @cached_property
+    def time(self) -> StepTime:
+        return step_time(self._shape, self._kind, self.batch, self._room.rates)
+
+    @cached_property
+    def estimate(self) -> Estimate:
+        return estimate(self._shape, self.setting)
+
+    @cached_property
+    def uses(self) -> dict[str, Use]:
+        return {use.kind: use for use in self._room.uses(self.estimate)}
+
+    @property
+    def short(self) -> list[Use]:
+        return [use for use in self.uses.values() if use.is_short]
+
+    @property
+    def fits_card(self) -> bool:
+        return all(use.kind != "gpu" for use in self.short)
+
+    @property
+    def why_not(self) -> str:
+        return f"needs {' and '.join(map(str, self.short))}"
+
+    def __str__(self) -> str:
+        parts = [f"stage {self.zero.stage}"]
+        parts += [f"offload {self.zero.offload}"] * (self.zero.offload != "none")
+        parts += [f"micro_batch {self.setting.micro_batch}"]
+        parts += ["checkpointing"] * self.setting.checkpointing
+        return ", ".join(parts + ["small buffers"] * self.zero.lean)
+
+
+@dataclass(frozen=True)
+class Choice:
+    best: Trial
+    """If nothing fits, the nearest to fitting."""
+    lost: list[Trial]
+    """For each stage and offload, the slowest setting that would still have been faster."""
+    frugal: list[Trial]
+    """Of each stage and offload, those that take the least memory."""
+
+    @property
+    def fits(self) -> bool:
+        return not self.best.short
+
+
+def choose(
+    kinds: Sequence[tuple[Zero, Setting]], batches: Sequence[Batch], shape: Shape, room: Room
+) -> Choice:
+    """Between equally fast kinds the earlier wins; of a stage and offload, the last is the leanest.
+
+    `batches` begin with the smallest micro-batch.
+    """
+    leanest = {_group(zero): (zero, kind) for zero, kind in kinds}
+    # Memory grows with the micro-batch, but for what it takes to accumulate at all.
+    ends = [batches[0], *(batch for batch in batches[1:] if batch.accumulation == 1)]
+    frugal = [Trial(*kind, batch, shape, room) for kind in leanest.values() for batch in ends]
+    if not (possible := {_group(trial.zero) for trial in frugal if not trial.short}):
+        return Choice(min(frugal, key=_distance), [], frugal)
+    trials = [Trial(*kind, batch, shape, room) for kind in kinds for batch in batches]
+    trials.sort(key=lambda trial: round(trial.time.total_s, 9))
+    best = next(trial for trial in trials if _group(trial.zero) in possible and not trial.short)
+    nearest = {_group(trial.zero): trial for trial in trials[: trials.index(best)]}
+    lost = sorted((trial for trial in nearest.values() if trial.short), key=trials.index)
+    return Choice(best, lost, frugal)
+
+
+def _group(zero: Zero) -> tuple[int, str]:
+    return zero.stage, zero.offload
+
+
+def _distance(trial: Trial) -> tuple[bool, bool, float]:
+    """Without its disk, a setting cannot even start. A card, unlike RAM, cannot be enlarged."""
+    ratios = {use.kind: use.needed_bytes / max(use.room_bytes, 1) for use in trial.short}
+    return "scratch" in ratios, "gpu" in ratios, ratios.get("gpu", max(ratios.values()))

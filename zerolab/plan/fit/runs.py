@@ -1,0 +1,265 @@
+"""One run: its workers, batch, ZeRO setting and pods, as a run contract."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+from zerolab.lab.cards import Card
+from zerolab.lab.schema import Offload, Precision, Run
+from zerolab.models.lock import Model
+from zerolab.plan.cluster.hardware import Hardware
+from zerolab.plan.cluster.queue import time_limit_s
+from zerolab.plan.cluster.resources import Resources
+from zerolab.plan.deepspeed import unsupported_by_loop
+from zerolab.plan.findings import Findings
+from zerolab.plan.fit.choosing import Choice, Trial, choose
+from zerolab.plan.fit.reasons import DEFAULT_SEQUENCE_LENGTH, reasons
+from zerolab.plan.fit.room import Room, room_for
+from zerolab.plan.memory import Setting
+from zerolab.plan.run.adapters import check_targets
+from zerolab.plan.run.batch import Batch, batch_options, plan_batch
+from zerolab.plan.run.data import check_data
+from zerolab.plan.run.options import zero_options
+from zerolab.plan.run.own_file import OwnFile
+from zerolab.plan.run.pods import MEMORY, job_total, place_workers, plan_pods
+from zerolab.plan.run.scripts import plan_script
+from zerolab.plan.run.zero import Zero, run_config
+from zerolab.training.contract.spec import Contract, Lora, ModelSource, Peaks, Pods, RunSpec
+
+LORA_LEARNING_RATE = 2e-4
+_AS_WRITTEN = (
+    *("data", "data_format", "data_subset", "data_split"),
+    *("eval_data", "eval_fraction", "eval_steps"),
+    *("steps", "seed", "warmup_steps", "decay", "packing", "fused_kernels"),
+    *("checkpoint_steps", "checkpoint_minutes", "keep_checkpoints", "max_restarts"),
+    "priority",
+)
+
+
+@dataclass(frozen=True)
+class RunPlan:
+    zero: Zero
+    batch: Batch
+    precision: Precision
+    contract: Contract
+    total: Resources | None
+    """What the quota counts for one submission."""
+    reasons: dict[str, str]
+    """Why each value is what it is, by its key in the lab file."""
+    room: Room | None = None
+    choice: Choice | None = None
+    """None if the model or the quota is not known."""
+
+    @property
+    def memory_checked(self) -> bool:
+        return bool(self.choice and self.room and _sees_memory(self.room, self.contract.run))
+
+
+def _sees_memory(room: Room, spec: RunSpec) -> bool:
+    return bool(room.card) or spec.accelerator == "cpu"
+
+
+@dataclass(frozen=True)
+class _Case:
+    """What is settled before a ZeRO setting is chosen."""
+
+    run: Run
+    model: Model
+    file: OwnFile | None
+    spec: RunSpec
+
+    def config(self, zero: Zero, batch: Batch) -> dict[str, Any]:
+        if self.file:
+            return self.file.resolved(self.run, batch, self.model.hidden_size).config
+        return run_config(zero, self.run, batch, self.model)
+
+    def setting(self, zero: Zero, batch: Batch, card: Card | None = None) -> Setting:
+        setting = Setting.from_ds_config(
+            self.config(zero, batch),
+            ranks=batch.workers,
+            sequence_length=self.spec.sequence_length,
+            checkpointing=bool(self.run.gradient_checkpointing),
+            lora_rank=self.run.lora.rank if self.run.lora else None,
+            accelerator="gpu" if self.spec.accelerator == "gpu" else "cpu",
+            card_bytes=card.memory_bytes if card else None,
+        )
+        merges = not self.run.lora or self.run.lora.merge
+        return replace(setting, merges=merges, kept_checkpoints=self.run.keep_checkpoints)
+
+
+def plan_run(
+    name: str,
+    run: Run,
+    model: Model,
+    hardware: Hardware,
+    findings: Findings,
+    file: OwnFile | None = None,
+) -> RunPlan | None:
+    """Whether the run fits its memory is left in the plan's `choice`."""
+    path, known, written = f"runs.{name}", len(findings.problems), run
+    hardware = hardware.kept_to(path, run.nodes, findings)
+    workers = run.workers or hardware.gpus or len(hardware.nodes) or 1
+    if run.lora and "learning_rate" not in run.model_fields_set:
+        run = Run.model_construct(
+            run.model_fields_set, **{**dict(run), "learning_rate": LORA_LEARNING_RATE}
+        )
+    file = file if run.deepspeed_config else None
+    if file:
+        run = file.settled(path, run, workers, hardware.precision[0], findings)
+    run = run.model_copy(update={"precision": _precision(path, run, written, hardware, findings)})
+    zeros = zero_options(path, run, _offloads(hardware), findings)
+    spec = _spec(name, run, model, workers, hardware, findings)
+    _check_keys(path, run, findings)
+    check_targets(path, run, model, findings)
+    if workers > hardware.gpus > 0:
+        holder = "its nodes and the quota allow" if hardware.only else "the quota has"
+        holder = "your limit is" if hardware.gpus == hardware.gpu_limit else holder
+        message = f"{workers} workers need {workers} GPUs, and {holder} {hardware.gpus}"
+        findings.problem(f"{path}.workers", message, f"use at most {hardware.gpus}")
+        return None
+    batch = plan_batch(path, run, workers, spec.sequence_length, findings)
+    pods = room = None
+    placed = hardware.quota and hardware.is_sound
+    if placed and (placement := place_workers(path, run, workers, hardware, findings)):
+        pods = plan_pods(path, run, placement, hardware, findings)
+        room = room_for(run, placement, hardware)
+    if batch and file:
+        resolved = file.resolved(run, batch, model.hidden_size)
+        unsupported = [] if run.script else unsupported_by_loop(resolved.config)
+        file.report(path, resolved.problems + unsupported, findings)
+        notes = file.examined.notes + resolved.notes
+        findings.notes += [f"{path}: {file.name}: {note}" for note in notes]
+        if (resolved.config.get("scheduler") or {}).get("type"):
+            _refuse_second_schedule(path, run, file, findings)
+        left_open: dict[str, object] = {"schedule_follows_run": resolved.total_steps_is_default}
+        if "optimizer" not in resolved.config:
+            left_open |= {"learning_rate": run.learning_rate, "weight_decay": run.weight_decay}
+        spec = spec.model_copy(update=left_open)
+    if batch is None or len(findings.problems) > known:
+        return None
+
+    case = _Case(run, model, file, spec)
+    if file:
+        setting = case.setting(zeros[0], batch)
+        zeros = [Zero(setting.stage, setting.offload)]
+    if zeros[0].offload == "nvme" and hardware.source != "proxmox":
+        # Without machines of its own, a lab may be there only for --here.
+        report = findings.problem if hardware.source == "ssh" else findings.blocker
+        message = "NVMe offload needs a scratch disk, which only a Proxmox VM can have"
+        report(
+            f"{path}.{'deepspeed_config' if file else 'zero.offload'}", message, "offload to RAM"
+        )
+        if len(findings.problems) > known:
+            return None
+    zero, choice = zeros[0], _choose(case, zeros, batch, room) if room else None
+    if choice and room and pods:
+        zero, batch = choice.best.zero, choice.best.batch
+        pods = _enlarged(pods, choice.best, room)
+        spec = _with_choice(spec, choice.best)
+    contract = Contract(spec.model_copy(update={"pods": pods}), case.config(zero, batch))
+    total = job_total(pods, hardware.gpus > 0) if pods else None
+    assert run.precision
+    planned = RunPlan(zero, batch, run.precision, contract, total, {}, room, choice)
+    checked = choice if planned.memory_checked else None
+    return replace(planned, reasons=reasons(written, run, hardware, checked))
+
+
+def _offloads(hardware: Hardware) -> list[Offload]:
+    """On a CPU, offload saves nothing."""
+    if not hardware.gpus:
+        return ["none"]
+    in_ram: list[Offload] = ["none", "optimizer", "all"]
+    return [*in_ram, "nvme"] if hardware.source == "proxmox" else in_ram
+
+
+def _choose(case: _Case, zeros: list[Zero], batch: Batch, room: Room) -> Choice | None:
+    if not (shape := case.model.shape):
+        return None
+    if not _sees_memory(room, case.spec):
+        return choose([(zeros[0], case.setting(zeros[0], batch))], [batch], shape, room)
+    if not case.run.deepspeed_config:
+        zeros = zeros + [replace(zero, lean=True) for zero in zeros if zero.offload != "nvme"]
+    asked = case.run.gradient_checkpointing
+    kinds = [
+        (zero, replace(setting, checkpointing=checkpointing))
+        for zero in zeros
+        for setting in [case.setting(zero, batch, room.card)]
+        for checkpointing in ((False, True) if asked is None else (asked,))
+    ]
+    batches = [batch] if case.run.micro_batch else batch_options(batch, bool(room.card))
+    return choose(kinds, batches, shape, room)
+
+
+def _enlarged(pods: Pods, trial: Trial, room: Room) -> Pods:
+    """A run takes more than its share of the memory only if it needs to."""
+    needed = math.ceil(trial.uses["ram"].needed_bytes / MEMORY.step) * MEMORY.step
+    size_bytes = max(pods.rank_memory_bytes, min(needed, room.ram_bytes))
+    return pods.model_copy(update={"rank_memory_bytes": size_bytes})
+
+
+def _with_choice(spec: RunSpec, trial: Trial) -> RunSpec:
+    peaks = Peaks(
+        gpu_allocated_bytes=trial.estimate.gpu_allocated_bytes or None,
+        host_bytes=trial.estimate.host_bytes_per_rank,
+    )
+    chosen = {"gradient_checkpointing": trial.setting.checkpointing, "predicted": peaks}
+    return spec.model_copy(update=chosen)
+
+
+def _spec(
+    name: str, run: Run, model: Model, workers: int, hardware: Hardware, findings: Findings
+) -> RunSpec:
+    limit, adapters = model.max_length, None
+    if lora := run.lora:
+        adapters = Lora(**{**dict(lora), "alpha": lora.alpha or 2 * lora.rank})
+    if run.sequence_length and limit and run.sequence_length > limit:
+        message = f"{run.sequence_length} is more than the {limit} tokens that {run.model} takes"
+        findings.problem(f"runs.{name}.sequence_length", message, f"use at most {limit}")
+    usual_length = min(DEFAULT_SEQUENCE_LENGTH, limit or DEFAULT_SEQUENCE_LENGTH)
+    return RunSpec(
+        name=name,
+        model=ModelSource(name=run.model, kind=model.kind, revision=model.revision),
+        workers=workers,
+        accelerator="gpu" if hardware.gpus else "cpu",
+        sequence_length=run.sequence_length or usual_length,
+        epochs=run.epochs or 1,
+        pods=None,
+        lora=adapters,
+        gradient_checkpointing=bool(run.gradient_checkpointing),
+        script=plan_script(f"runs.{name}", run, findings),
+        time_limit_s=time_limit_s(f"runs.{name}", run, hardware.lab, findings),
+        **{key: getattr(run, key) for key in _AS_WRITTEN},
+    )
+
+
+def _precision(
+    path: str, run: Run, written: Run, hardware: Hardware, findings: Findings
+) -> Precision:
+    default, reason = hardware.precision
+    if (run.precision, default) in (("fp16", "fp32"), ("bf16", "fp16")):
+        message = f"{run.precision} cannot be used: {reason}"
+        cards = [node.name for node in hardware.nodes if node.card and node.card.bf16]
+        elsewhere = f", or nodes: [{', '.join(cards)}]" if cards and hardware.gpus else ""
+        if written.precision:
+            findings.problem(f"{path}.precision", message, f"use {default}{elsewhere}")
+        else:
+            fix = f'set bf16.enabled and fp16.enabled to "auto" in {run.deepspeed_config}'
+            findings.problem(f"{path}.deepspeed_config", message, fix)
+    return run.precision or default
+
+
+def _check_keys(path: str, run: Run, findings: Findings) -> None:
+    if run.deepspeed_config and run.zero:
+        message = "stands in place of zero, which is set too"
+        findings.problem(f"{path}.deepspeed_config", message, "keep one")
+    if not run.script:
+        check_data(path, run, findings)
+    if run.steps and run.epochs:
+        findings.problem(f"{path}.epochs", "steps sets the run's length already", "keep one")
+
+
+def _refuse_second_schedule(path: str, run: Run, file: OwnFile, findings: Findings) -> None:
+    for key, is_set in ("warmup_steps", run.warmup_steps), ("decay", run.decay != "constant"):
+        if is_set:
+            message = f"the scheduler in {file.name} sets the learning rate's course already"
+            findings.problem(f"{path}.{key}", message, "remove this key, or that scheduler")

@@ -1,0 +1,1 @@
+"""What a run's keys mean: its batch, ZeRO config, adapters, data and pods."""
