@@ -112,7 +112,7 @@ def _say(text: str) -> None:
 
 
 def name_jobs_at_risk(scope: Scope) -> None:
-    from zerolab.jobs.drain import jobs_at_risk
+    from zerolab.jobs.backends.cluster.drain import jobs_at_risk
 
     with contextlib.suppress(ZerolabError):
         kube = _connect(scope) if scope["nodes"] else None
@@ -122,7 +122,7 @@ def name_jobs_at_risk(scope: Scope) -> None:
 
 def drain(scope: Scope) -> bool:
     """Returns whether any node may have been marked."""
-    from zerolab.jobs.drain import Drain
+    from zerolab.jobs.backends.cluster.drain import Drain
 
     kube = None
     try:
@@ -135,7 +135,7 @@ def drain(scope: Scope) -> bool:
 
 def resume(scope: Scope, patient: bool) -> None:
     """`patient` waits for an API server that has been restarted."""
-    from zerolab.jobs.maintenance import end_maintenance
+    from zerolab.jobs.backends.cluster.maintenance import end_maintenance
 
     try:
         if scope["nodes"] and (kube := _connect_within(_API_START_S if patient else 0, scope)):

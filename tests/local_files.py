@@ -4,7 +4,7 @@ import contextlib
 import subprocess
 import sys
 
-from zerolab.jobs.files import AGENT, Files
+from zerolab.jobs.storage.files import AGENT, PodFiles
 
 
 class Pipes:
@@ -27,4 +27,4 @@ def local_files():
     with subprocess.Popen(
         [sys.executable, "-c", AGENT.read_text()], stdin=pipe, stdout=pipe
     ) as process:
-        yield Files(Pipes(process))
+        yield PodFiles(Pipes(process))

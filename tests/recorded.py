@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
-from zerolab.jobs.files import AGENT, Files
+from zerolab.jobs.storage.files import AGENT, PodFiles
 from zerolab.training.contract.results import Memory, RankMemory
 
 GIB = 2**30
@@ -55,4 +55,4 @@ def shared_at(folder):
             request, _, rest = data.partition(b"\n")
             agent.stdin.write(request.replace(b'"/shared', b'"' + bytes(folder)) + b"\n" + rest)
 
-        yield Files(SimpleNamespace(send=send, receive=lambda: agent.stdout.read(2**16)))
+        yield PodFiles(SimpleNamespace(send=send, receive=lambda: agent.stdout.read(2**16)))

@@ -9,7 +9,7 @@ from zerolab.components.remote.ssh import SCRIPTS
 from zerolab.drift import state
 from zerolab.drift.workspace import open_stack
 from zerolab.errors import UnreachableError, ZerolabError
-from zerolab.jobs.maintenance import end_maintenance
+from zerolab.jobs.backends.cluster.maintenance import end_maintenance
 from zerolab.kube import Kube
 from zerolab.lab.stack import Stack
 from zerolab.plan.planner import Plan

@@ -12,8 +12,8 @@ from typer.testing import CliRunner
 
 from zerolab.cli.main import app
 from zerolab.errors import UnreachableError, ZerolabError
-from zerolab.jobs import submit, trials
-from zerolab.jobs.rayjob import job_name
+from zerolab.jobs.backends.cluster import connect, submit
+from zerolab.jobs.backends.cluster.rayjob import job_name, job_path
 from zerolab.jobs.submissions import Ref, new_id
 from zerolab.kube import ApiError
 from zerolab.lab.fields import MAX_NAME_LENGTH
@@ -29,9 +29,9 @@ class Lab:
         self.folder, self.contracts, self.endings, self.deleted = folder, [], {}, []
         self.raises = []
 
-    def submit(self, kube, stack, plan, name, progress, trial):
+    def submit(self, kube, stack, trial, *_):
         contract, ref = trial.contract, Ref(trial.contract.run.name, f"id-{len(self.contracts)}")
-        ending = next((v for k, v in self.endings.items() if trial_name(name, k) == ref.run), None)
+        ending = next((v for k, v in self.endings.items() if trial_name(RUN, k) == ref.run), None)
         if isinstance(ending, Exception):
             raise ending
         self.contracts.append(contract)
@@ -64,9 +64,11 @@ def lab(tmp_path, monkeypatch):
     (tmp_path / "small.json").write_text(json.dumps(MODELS["0.1b"]))
     lab = Lab(tmp_path)
     monkeypatch.setattr(signal, "signal", lambda *_: None)
-    monkeypatch.setattr(trials, "connect", lambda stack: lab)
-    monkeypatch.setattr(trials, "submit", lab.submit)
-    for module in trials, submit:
+    monkeypatch.setattr(connect, "connect", lambda stack: lab)
+    monkeypatch.setattr(submit, "check_deployed", lambda *_: None)
+    monkeypatch.setattr(submit, "read_limits", lambda _: None)
+    monkeypatch.setattr(submit, "submit_run", lab.submit)
+    for module in connect, submit:
         monkeypatch.setattr(module, "open_files", lambda kube: shared_at(tmp_path))
     return lab
 
@@ -126,7 +128,7 @@ def test_ctrl_c_stops_the_trial_in_flight_and_keeps_the_figures_so_far(tmp_path,
     lab.endings = {"stage1": [KeyboardInterrupt()]}
     code, rows = bench()
     assert (code, statuses(rows)) == (130, ["succeeded", "stopped", *["skipped"] * 3])
-    assert lab.deleted == [Ref(trial_name(RUN, "stage1"), "id-1").job_path]
+    assert lab.deleted == [job_path(Ref(trial_name(RUN, "stage1"), "id-1"))]
     assert "stopped" in next(tmp_path.glob("runs/*/id-1/result.json")).read_text()
 
 

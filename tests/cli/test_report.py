@@ -165,9 +165,11 @@ def test_on_the_lab_it_reads_shared_through_the_file_pod(tmp_path, folder, contr
     write_lines(folder / "metrics.jsonl", map(step_line, range(1, 11)))
     write_memory(folder, contract, 10)
     kube = SimpleNamespace(find=lambda path: {"status": {}}, items=lambda *_: [])
-    monkeypatch.setattr("zerolab.jobs.connect.connect", lambda stack: kube)
-    monkeypatch.setattr("zerolab.jobs.connect.whoami", lambda kube: "admin")
-    monkeypatch.setattr("zerolab.jobs.files.open_files", lambda kube: shared_at(tmp_path))
+    monkeypatch.setattr("zerolab.jobs.backends.cluster.connect.connect", lambda stack: kube)
+    monkeypatch.setattr("zerolab.jobs.backends.cluster.connect.whoami", lambda kube: "admin")
+    monkeypatch.setattr(
+        "zerolab.jobs.backends.cluster.connect.open_files", lambda kube: shared_at(tmp_path)
+    )
     figures, page = report(RUN)
     assert (figures["status"], figures["tokens_per_s"]) == ("running", 1000)
     assert f"/shared/runs/{RUN}/{ID}" in page.text

@@ -13,8 +13,8 @@ from labs import ROOT
 from members import JOBS, Member, hand_made
 from reference import SETTINGS, losses_in, train_plainly
 
-from zerolab.jobs.queue import is_active
-from zerolab.jobs.rayjob import job_name
+from zerolab.jobs.backends.cluster.queue import is_active
+from zerolab.jobs.backends.cluster.rayjob import job_name
 from zerolab.kube import ApiError, path_of
 
 SPACE = "ai-training"

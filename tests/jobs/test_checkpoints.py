@@ -5,8 +5,9 @@ import json
 import pytest
 from local_files import local_files
 
-from zerolab.jobs import checkpoints, submissions
-from zerolab.jobs.queue import Entry
+from zerolab.jobs import checkpoints
+from zerolab.jobs.backends.cluster import backend
+from zerolab.jobs.backends.cluster.queue import Entry
 from zerolab.jobs.submissions import Ref
 
 
@@ -33,12 +34,11 @@ def listed(tmp_path, monkeypatch):
     write("origin", "stopped", 20)
     write("waiting", None, 10, resumes="origin")
     active = [Entry("a", "ada", "a", "waiting", "normal", 0, "", 1, "")]
-    monkeypatch.setattr(checkpoints, "read_queue", lambda _: active)
-    monkeypatch.setattr(submissions, "RUNS", str(tmp_path))
-    for module in submissions, checkpoints:
-        monkeypatch.setattr(module, "Ref", ref)
+    monkeypatch.setattr(backend, "read_queue", lambda _: active)
     with local_files() as files:
-        return checkpoints.list_checkpoints(None, files, None)
+        return checkpoints.list_checkpoints(
+            backend.ClusterBackend(files, str(tmp_path), None), None
+        )
 
 
 def names(found):

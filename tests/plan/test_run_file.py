@@ -8,8 +8,9 @@ from labs import ROOT, TINYLLAMA, edited, example, plan_of, problems_of
 
 from zerolab.errors import UsageError, ZerolabError
 from zerolab.lab.problems import InvalidLabError
+from zerolab.lab.run_file import RunFile
 from zerolab.plan import published
-from zerolab.plan.run_file import Limits, RunFile, load_run
+from zerolab.plan.run_file import Limits, load_run
 
 RUN = {"model": TINYLLAMA, "data": "/shared/data/train.jsonl", "global_batch": 64}
 SHARED = {"users": {"ada": {"gpus": 2}, "ben": None}, "queue": {"time_limit": "1d"}}

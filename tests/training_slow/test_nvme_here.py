@@ -10,7 +10,7 @@ from labs import plan_of, write_rows, write_stack, write_tiny_model
 from reference import SETTINGS
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from zerolab.jobs import here
+from zerolab.jobs.backends.local import process
 from zerolab.lab.stack import find_stack
 from zerolab.training.contract.spec import Lora
 
@@ -28,7 +28,7 @@ def prepared(folder, **changes):
         "offload_optimizer": {"device": "nvme"},
         "offload_param": {"device": "nvme", "buffer_size": 10**6, "buffer_count": 12},
     }
-    return here.prepare(find_stack(str(write_stack(folder, lab))), contract, None)
+    return process.prepare(find_stack(str(write_stack(folder, lab))), contract, folder / "runs")
 
 
 def swap_files(folder):
@@ -37,7 +37,7 @@ def swap_files(folder):
 
 def test_lora_with_checkpointing_succeeds(tmp_path):
     ref = prepared(tmp_path, lora=Lora(rank=4, alpha=8), gradient_checkpointing=True)
-    *_, last = here.run_here(ref)
+    *_, last = process.run_here(ref)
     assert last.status == "succeeded", Path(ref.folder, "train.log").read_text()
     assert Path(ref.folder, "adapter/adapter_model.safetensors").exists()
     assert list(tmp_path.glob("runs/swaps/*")) == [Path(ref.folder)]
@@ -47,7 +47,7 @@ def test_lora_with_checkpointing_succeeds(tmp_path):
 def test_a_stop_or_a_killed_rank_leaves_peaks_and_no_swap_files(tmp_path, ending):
     ref = prepared(tmp_path, steps=10**6, max_restarts=0)
     memory = Path(ref.folder, "memory.json")
-    with contextlib.closing(here.run_here(ref)) as states:
+    with contextlib.closing(process.run_here(ref)) as states:
         while not memory.exists() or json.loads(memory.read_text())["step"] < 2:
             assert not next(states).ended, Path(ref.folder, "train.log").read_text()
         assert swap_files(tmp_path)
@@ -55,10 +55,10 @@ def test_a_stop_or_a_killed_rank_leaves_peaks_and_no_swap_files(tmp_path, ending
             ours = psutil.Process().children(recursive=True)
             next(p for p in ours if "RayTrainWorker" in " ".join(p.cmdline())).kill()
             # Not through `states`, whose own tidying would hide the entrypoint's, which pods need.
-            while not here.state_here(ref).ended:
+            while not process.state_here(ref).ended:
                 psutil.wait_procs(ours, timeout=0.5)
             assert not swap_files(tmp_path)
             assert "peak memory of a rank" in Path(ref.folder, "train.log").read_text()
-    assert here.state_here(ref).status == ending
+    assert process.state_here(ref).status == ending
     assert list(tmp_path.glob("runs/swaps/*")) == [Path(ref.folder)]
     assert len(json.loads(memory.read_text())["ranks"]) == 2

@@ -35,8 +35,8 @@ def access(
     as_json: JsonOption = False,
 ) -> None:
     """Write a member's kubeconfig, which expires and reaches only ai-training."""
-    from zerolab.jobs.access import member_kubeconfig, scrape_config
-    from zerolab.jobs.connect import connect
+    from zerolab.jobs.backends.cluster.access import member_kubeconfig, scrape_config
+    from zerolab.jobs.backends.cluster.connect import connect
 
     if bool(user) == prometheus:
         raise UsageError("give either USER or --prometheus")

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from zerolab.cli.output import (
+    HereOption,
     JsonOption,
-    StackArgument,
+    TargetArgument,
     err,
     out,
     print_json,
@@ -17,9 +18,7 @@ from zerolab.cli.output import (
     table,
     transfer_progress,
 )
-from zerolab.cli.train import plan_with
 from zerolab.errors import UsageError
-from zerolab.lab.stack import find_stack
 from zerolab.lab.units import GIB
 from zerolab.plan.variants import BASELINE, VARIANTS, Variant, plan_variants, usual_variants
 from zerolab.training.contract.folder import LOG_FILE
@@ -36,11 +35,11 @@ _MEMORIES = {"gpu_allocated_bytes": "GPU", "host_bytes": "Host"}
 
 
 def bench(
-    stack: StackArgument,
-    run: Annotated[str, typer.Argument(metavar="RUN", help="A run of the lab file.")],
-    here: Annotated[
-        bool, typer.Option("--here", help="Use Ray on this computer, and local paths.")
-    ] = False,
+    stack: TargetArgument = None,
+    run: Annotated[
+        str | None, typer.Argument(metavar="RUN", help="A run of the lab file, or a run file.")
+    ] = None,
+    here: HereOption = False,
     steps: Annotated[
         int, typer.Option(metavar="N", min=3, max=10_000, help="Of each trial, with 2 to warm up.")
     ] = 10,
@@ -56,22 +55,24 @@ def bench(
     """Time a few steps of a run without ZeRO, at each stage and with offload."""
     from zerolab.jobs import trials
     from zerolab.jobs.history import WARM_UP_STEPS
+    from zerolab.jobs.planned import plan_target
+    from zerolab.jobs.target import find_target
 
     asked = _names(variants or [])
-    found = find_stack(stack)
-    plan = plan_with(found, run)
-    own = plan.runs[run]
+    target = find_target(stack, run, here)
+    planned = plan_target(target)
+    own, run = planned.run, target.run
     if own.contract.run.script:
         raise UsageError(f"{run} is a script, and `bench` times only zerolab's own loop")
-    planned = plan_variants(found, plan, run, asked or usual_variants(own), steps, here)
-    if file := plan.lab.runs[run].deepspeed_config:
+    to_try = plan_variants(own, asked or usual_variants(own), steps, here)
+    if file := own.request.run.deepspeed_config:
         err.print(f"Note: the trials use zerolab's own DeepSpeed settings, in place of {file}.")
     # A trial must not outlive this command.
     for ending in signal.SIGTERM, signal.SIGHUP:
         signal.signal(ending, signal.default_int_handler)
-    with transfer_progress() as progress:
-        place = trials.Here(found) if here else trials.OnLab(found, plan, run, progress)
-        outcomes = list(trials.run_trials(place, run, planned, _Lines().show))
+    with transfer_progress() as progress, planned.naming_own_keys():
+        runner = trials.Trials(planned, progress)
+        outcomes = list(trials.run_trials(runner, run, to_try, _Lines().show))
 
     rows = list(map(_row, outcomes))
     baseline = next((row["tokens_per_s"] for row in rows if row["variant"] == BASELINE), None)
@@ -87,7 +88,7 @@ def bench(
             f"{run}: {own.batch.workers} worker(s), global batch {own.batch.global_batch}, "
             f"{own.precision}. Steps {WARM_UP_STEPS + 1} to {steps} are timed.\n"
         )
-        _print(rows, shlex.quote(stack), here)
+        _print(rows, shlex.quote(target.lab or ""), here)
     interrupted = any(outcome.message == trials.INTERRUPTED for outcome in outcomes)
     raise typer.Exit(_CTRL_C if interrupted else int(not ok))
 

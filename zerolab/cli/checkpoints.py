@@ -9,8 +9,10 @@ import typer
 from rich.filesize import decimal
 
 from zerolab.cli.output import (
+    HereOption,
     JsonOption,
-    LabArgument,
+    RunsFolderOption,
+    TargetArgument,
     duration_of,
     out,
     print_json,
@@ -24,7 +26,7 @@ if TYPE_CHECKING:
 
 
 def checkpoints(
-    stack: LabArgument,
+    stack: TargetArgument = None,
     which: Annotated[
         str | None, typer.Argument(metavar="RUN", help="A run, or a submission's id.")
     ] = None,
@@ -38,26 +40,28 @@ def checkpoints(
         bool, typer.Option("--resumable", help="With --prune: also those that --resume would use.")
     ] = False,
     yes: Annotated[bool, typer.Option("--yes", help="With --prune: do not ask.")] = False,
+    here: HereOption = False,
+    output: RunsFolderOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """List the checkpoints on /shared by size, or prune them. Models and logs always stay."""
+    """List checkpoints by size, or prune them. Models and logs always stay."""
     from zerolab.jobs.checkpoints import list_checkpoints, prunable
-    from zerolab.jobs.connect import reach, whoami
-    from zerolab.jobs.files import open_files
+    from zerolab.jobs.target import find_target
 
     if not prune and (older_than or resumable or yes):
         raise UsageError("--older-than, --resumable and --yes go with --prune")
     age_s = duration_of("--older-than", older_than) if older_than else 0
-    kube = reach(stack)
+    target = find_target(stack, which, here, output)
 
     def look() -> "list[Checkpoint]":
-        with open_files(kube) as files:
-            found = list_checkpoints(kube, files, which)
-        return prunable(found, whoami(kube), age_s, resumable) if prune else found
+        with target.open() as backend:
+            found = list_checkpoints(backend, target.which)
+            return prunable(found, backend.user, age_s, resumable) if prune else found
 
     found, deleted = look(), []
     if not as_json:
-        _print(found, "to prune" if prune else "on /shared")
+        place = f"in {target.runs_folder}" if here else "on /shared"
+        _print(found, "to prune" if prune else place)
     if prune and found:
         if not yes:
             if as_json or not sys.stdin.isatty():
@@ -65,9 +69,9 @@ def checkpoints(
             typer.confirm("Delete them?", abort=True)
         # Again, since a run may have been resumed from one meanwhile.
         deleted = [checkpoint for checkpoint in look() if checkpoint in found]
-        with open_files(kube) as files:
+        with target.open() as backend:
             for checkpoint in deleted:
-                files.ask("remove", path=checkpoint.path)
+                backend.files.ask("remove", path=checkpoint.path)
     if as_json:
         paths = [checkpoint.path for checkpoint in deleted]
         print_json({"checkpoints": list(map(asdict, found)), "deleted": paths})

@@ -6,11 +6,17 @@ from typing import Annotated
 
 import typer
 
-from zerolab.cli.output import JsonOption, LabArgument, WhichArgument, out, print_json
+from zerolab.cli.output import (
+    JsonOption,
+    TargetArgument,
+    WhichArgument,
+    out,
+    print_json,
+)
 
 
 def dashboard(
-    stack: LabArgument,
+    stack: TargetArgument = None,
     which: WhichArgument = None,
     port: Annotated[
         int, typer.Option(min=0, max=65535, help="On loopback. 0 takes a free one.")
@@ -18,15 +24,13 @@ def dashboard(
     as_json: JsonOption = False,
 ) -> None:
     """Open a running submission's Ray dashboard on this computer, until Ctrl-C."""
-    from zerolab.jobs.connect import reach, whoami
-    from zerolab.jobs.dashboard import open_dashboard
-    from zerolab.jobs.files import open_files
-    from zerolab.jobs.submissions import find_submission
+    from zerolab.jobs.backends.cluster.dashboard import open_dashboard
+    from zerolab.jobs.target import find_target
 
-    kube = reach(stack)
-    with open_files(kube) as files:
-        ref = find_submission(files, which, whoami(kube))
-    opened = open_dashboard(kube, ref, port)
+    target = find_target(stack, which)
+    with target.open() as backend:
+        ref = backend.newest(target.which)
+    opened = open_dashboard(target.kube, ref, port)
     with opened.listener, contextlib.suppress(KeyboardInterrupt):
         if as_json:
             print_json({"submission": ref.id, "url": opened.url, "token": opened.token})

@@ -31,9 +31,8 @@ def put(
     as_json: JsonOption = False,
 ) -> None:
     """Copy a file or a folder to the lab's storage."""
-    from zerolab.jobs import transfer
-    from zerolab.jobs.connect import reach
-    from zerolab.jobs.files import open_files
+    from zerolab.jobs.backends.cluster.connect import open_files, reach
+    from zerolab.jobs.storage import transfer
 
     with open_files(reach(stack)) as files, transfer_progress() as progress:
         written = transfer.put(files, source, target, force, progress)
@@ -48,9 +47,8 @@ def get(
     as_json: JsonOption = False,
 ) -> None:
     """Copy a file or a folder from the lab's storage."""
-    from zerolab.jobs import transfer
-    from zerolab.jobs.connect import reach
-    from zerolab.jobs.files import open_files
+    from zerolab.jobs.backends.cluster.connect import open_files, reach
+    from zerolab.jobs.storage import transfer
 
     with open_files(reach(stack)) as files, transfer_progress() as progress:
         written = transfer.get(files, source, target, force, progress)
@@ -63,8 +61,8 @@ def ls(
     as_json: JsonOption = False,
 ) -> None:
     """List a folder of the lab's storage."""
-    from zerolab.jobs.connect import reach
-    from zerolab.jobs.files import open_files, shared_path
+    from zerolab.jobs.backends.cluster.connect import open_files, reach
+    from zerolab.jobs.storage.files import shared_path
 
     path = shared_path(path)
     with open_files(reach(stack)) as files:

@@ -1,20 +1,19 @@
-"""What `train` and `submit` share: following a submission, and saying how it ended."""
+"""What `train` and `submit` share: starting a run, following it, and saying how it ended."""
 
 import contextlib
 import shlex
+import signal
 import time
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
-from zerolab.cli.output import duration, err, loss_text, out, print_json
-from zerolab.errors import UsageError
+from zerolab.cli.output import duration, err, loss_text, out, print_json, transfer_progress
 from zerolab.lab.schema import Priority
-from zerolab.training.contract.spec import Contract
 
 if TYPE_CHECKING:
-    from zerolab.jobs.resume import Origin
+    from zerolab.jobs.planned import PlannedRun
     from zerolab.jobs.submissions import Ref, State
     from zerolab.kube import Kube
 
@@ -31,33 +30,55 @@ ResumeFromOption = Annotated[
 PriorityOption = Annotated[Priority | None, typer.Option(help="In place of the run's own.")]
 
 
-def announced(origin: "Origin") -> "Ref":
-    err.print(f"Resuming {origin.ref.run} {origin.ref.id} after step {origin.step}.")
-    return origin.ref
+def start_and_follow(
+    planned: "PlannedRun", origin: str | None, detach: bool, as_json: bool
+) -> NoReturn:
+    """`origin` is the run or the submission to resume."""
+    target = planned.target
+    print_notes(planned.notes)
+    with planned.naming_own_keys():
+        resumes = find_resumed(planned, origin)
+        with transfer_progress() as progress:
+            ref = planned.start(progress, resumes)
+    if target.lab is None:
+        conclude(_watch_here(ref), None, as_json)
+    err.print(
+        f"Submitted {ref.run} as {ref.id}." + ("" if detach else " Ctrl-C leaves it running.")
+    )
+    conclude(watch(target.kube, ref, detach), target.lab, as_json, detach)
 
 
-def origin_on_lab(kube: "Kube", contract: Contract, origin: str | None) -> "Ref | None":
-    from zerolab.jobs import resume
-    from zerolab.jobs.files import open_files
+def print_notes(notes: list[str]) -> None:
+    for note in notes:
+        err.print(f"Note: {note}")
+
+
+def find_resumed(planned: "PlannedRun", origin: str | None) -> "Ref | None":
+    from zerolab.jobs.resume import find_origin
 
     if not origin:
         return None
-    if contract.run.script:
-        raise UsageError(
-            "a script keeps its own checkpoints, so zerolab cannot resume it",
-            "give it the earlier submission's output folder among its `args`",
-        )
-    with open_files(kube) as files:
-        return announced(resume.on_lab(kube, files, contract, origin))
+    with planned.target.open() as backend:
+        found = find_origin(backend, planned.run.contract, origin)
+    err.print(f"Resuming {found.ref.run} {found.ref.id} after step {found.step}.")
+    return found.ref
 
 
-def announce(ref: "Ref", detach: bool) -> None:
-    err.print(f"Submitted {ref.run} as {ref.id}." + " Ctrl-C leaves it running." * (not detach))
+def _watch_here(ref: "Ref") -> "State":
+    from zerolab.jobs.backends.local.process import run_here, state_here
+
+    err.print(f"Training {ref.run} on this computer, in {ref.folder}")
+    # Ray is in a session of its own, and must not outlive this command.
+    for ending in signal.SIGTERM, signal.SIGHUP:
+        signal.signal(ending, signal.default_int_handler)
+    with contextlib.suppress(KeyboardInterrupt), contextlib.closing(run_here(ref)) as states:
+        show(states)
+    return state_here(ref)
 
 
 def watch(kube: "Kube", ref: "Ref", detach: bool) -> "State":
+    from zerolab.jobs.backends.cluster.submit import follow
     from zerolab.jobs.submissions import State
-    from zerolab.jobs.submit import follow
 
     seen = [State(ref, "starting", "", [])]
     if not detach:

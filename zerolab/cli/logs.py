@@ -6,34 +6,42 @@ from typing import Annotated
 
 import typer
 
-from zerolab.cli.output import JsonOption, LabArgument, WhichArgument, err, print_json
+from zerolab.cli.output import (
+    HereOption,
+    JsonOption,
+    RunsFolderOption,
+    TargetArgument,
+    WhichArgument,
+    err,
+    print_json,
+)
 from zerolab.errors import UsageError
 from zerolab.training.contract.folder import LOG_FILE
 
 
 def logs(
-    stack: LabArgument,
+    stack: TargetArgument = None,
     which: WhichArgument = None,
     follow: Annotated[
         bool, typer.Option("--follow", "-f", help="Go on until it has ended.")
     ] = False,
+    here: HereOption = False,
+    output: RunsFolderOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Print a submission's log, which stays on /shared after its pods are gone."""
-    from zerolab.jobs.connect import reach, whoami
-    from zerolab.jobs.files import open_files
-    from zerolab.jobs.submissions import find_submission, look
-    from zerolab.jobs.submit import POLL_S
+    from zerolab.jobs.backends.cluster.submit import POLL_S
+    from zerolab.jobs.target import find_target
 
     if follow and as_json:
         raise UsageError("--follow and --json exclude each other")
-    kube = reach(stack)
-    with open_files(kube) as files:
-        ref = find_submission(files, which, whoami(kube))
+    target = find_target(stack, which, here, output)
+    with target.open() as backend:
+        ref = backend.newest(target.which)
         offset = 0
         while True:
-            state = look(kube, files, ref)
-            text = files.tail(f"{ref.folder}/{LOG_FILE}", offset)
+            state = backend.look(ref)
+            text = backend.files.tail(f"{ref.folder}/{LOG_FILE}", offset)
             if as_json:
                 print_json({**state.as_json(), "log": text.decode(errors="replace")})
                 return

@@ -40,7 +40,7 @@ _COMMANDS = {
 # A member, who has one lab, need not name it to these.
 _FOR_MEMBERS = (
     *("status", "logs", "report", "stop", "dashboard", "train", "shell", "serve"),
-    *("put", "get", "ls", "checkpoints"),
+    *("put", "get", "ls", "checkpoints", "bench"),
 )
 # Each group's help, and its functions in the module of its name.
 _GROUPS = {

@@ -41,7 +41,7 @@ def drain(
     as_json: JsonOption = False,
 ) -> None:
     """Put a node in maintenance, and wait until no job runs on it."""
-    from zerolab.jobs.connect import connect
+    from zerolab.jobs.backends.cluster.connect import connect
 
     plan = load_plan(found := find_stack(stack))
     _drainer(kube := connect(found), plan, node, now, timeout)()
@@ -51,8 +51,8 @@ def drain(
 
 def resume(stack: StackArgument, node: NodeArgument, as_json: JsonOption = False) -> None:
     """End a node's maintenance, and let the jobs that wait for it go on."""
-    from zerolab.jobs.connect import connect
-    from zerolab.jobs.maintenance import resume_node
+    from zerolab.jobs.backends.cluster.connect import connect
+    from zerolab.jobs.backends.cluster.maintenance import resume_node
 
     resume_node(kube := connect(find_stack(stack)), node)
     _report(kube, as_json)
@@ -67,7 +67,7 @@ def update(
 ) -> None:
     """Drain a node, patch its OS, kernel, containerd and driver, reboot, verify and resume it."""
     from zerolab.checks import exit_code
-    from zerolab.jobs.connect import connect
+    from zerolab.jobs.backends.cluster.connect import connect
     from zerolab.node_update import update_node
 
     plan = load_plan(found := find_stack(stack))
@@ -85,8 +85,8 @@ def update(
 def _drainer(
     kube: "Kube", plan: Plan, node: str, now: bool, timeout: str | None
 ) -> Callable[[], None]:
-    from zerolab.jobs.drain import FINISH_S, SAVE_S, Drain
-    from zerolab.jobs.maintenance import nodes_to_drain
+    from zerolab.jobs.backends.cluster.drain import FINISH_S, SAVE_S, Drain
+    from zerolab.jobs.backends.cluster.maintenance import nodes_to_drain
 
     seconds = duration_of("--timeout", timeout) if timeout else SAVE_S if now else FINISH_S
     nodes = nodes_to_drain(kube, plan, node)
@@ -97,7 +97,7 @@ def _drainer(
 
 
 def _report(kube: "Kube", as_json: bool) -> None:
-    from zerolab.jobs.maintenance import describe, in_maintenance
+    from zerolab.jobs.backends.cluster.maintenance import describe, in_maintenance
 
     nodes = in_maintenance(kube)
     if as_json:

@@ -6,6 +6,7 @@ import json
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict
+from pathlib import Path
 from typing import Annotated, NoReturn, ParamSpec
 
 import typer
@@ -24,6 +25,19 @@ LabArgument = Annotated[
         metavar="STACK",
         help="A stack's name or file, or a member's kubeconfig. With KUBECONFIG set, optional.",
     ),
+]
+TargetArgument = Annotated[
+    str | None,
+    typer.Argument(
+        metavar="STACK",
+        help="A stack, a member's kubeconfig, or a run file in place of STACK and RUN. "
+        "With --here, or with KUBECONFIG set, optional.",
+    ),
+]
+HereOption = Annotated[bool, typer.Option("--here", help="On this computer, with no lab.")]
+RunsFolderOption = Annotated[
+    Path | None,
+    typer.Option("--output", metavar="DIR", help="With --here: where runs are. Default: runs/."),
 ]
 WhichArgument = Annotated[
     str | None,
@@ -74,16 +88,18 @@ def reporting_errors(command: Callable[_Arguments, None]) -> Callable[_Arguments
     return run
 
 
+EMPTY_PLAN: dict[str, object] = {
+    "deploy_problems": [],
+    "notes": [],
+    "kubernetes": None,
+    "nodes": {},
+    "quota": {"hard": None, "planned": None},
+    "runs": {},
+    "parked": [],
+}
 # A command's fixed JSON keys are there also when it could not start.
 _EMPTY: dict[str, dict[str, object]] = {
-    "plan": {
-        "deploy_problems": [],
-        "notes": [],
-        "kubernetes": None,
-        "nodes": {},
-        "quota": {"hard": None, "planned": None},
-        "runs": {},
-    },
+    "plan": EMPTY_PLAN,
     "check_config": {"ds_config": None, "notes": []},
     "doctor": {"checks": []},
     "verify": {"checks": []},

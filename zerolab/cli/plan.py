@@ -1,12 +1,26 @@
 """zerolab plan"""
 
 import shlex
-from dataclasses import asdict
-from typing import Any
+from dataclasses import asdict, replace
+from typing import Annotated, Any
 
-from zerolab.cli.output import JsonOption, StackArgument, out, print_json, print_table, table
+import typer
+
+from zerolab.cli.output import (
+    EMPTY_PLAN,
+    JsonOption,
+    out,
+    print_json,
+    print_table,
+    table,
+)
+from zerolab.errors import UsageError
+from zerolab.lab.cards import CARDS, card_name
+from zerolab.lab.problems import BadValueError
+from zerolab.lab.run_file import RunFile, is_run_file
 from zerolab.lab.stack import SHARED, find_stack
-from zerolab.lab.units import format_duration, format_size
+from zerolab.lab.units import format_duration, format_size, parse_size
+from zerolab.plan.cluster.computer import Computer, computer_with
 from zerolab.plan.cluster.kubernetes import KubernetesPlan, with_end_of_support
 from zerolab.plan.cluster.nodes import NodePlan
 from zerolab.plan.cluster.queue import queue_size
@@ -18,10 +32,39 @@ from zerolab.plan.load import load_plan
 from zerolab.plan.planner import Plan
 from zerolab.plan.published import QUOTA
 from zerolab.plan.run.pods import worker_pod
+from zerolab.plan.run_file import load_run_here
 
 
-def plan(stack: StackArgument, as_json: JsonOption = False) -> None:
+def plan(
+    stack: Annotated[
+        str, typer.Argument(metavar="STACK", help="A stack's name or file, or a run file.")
+    ],
+    gpu: Annotated[
+        str | None,
+        typer.Option(metavar="CARD", help="Plan a run file for this card, like 4090 or h100."),
+    ] = None,
+    gpus: Annotated[
+        int | None,
+        typer.Option(min=1, max=16, metavar="N", help="With --gpu: how many. Default: 1."),
+    ] = None,
+    memory: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Plan a run file for this much RAM.")
+    ] = None,
+    here: Annotated[
+        bool,
+        typer.Option("--here", help="Plan a run file for this computer, which is the default."),
+    ] = False,
+    as_json: JsonOption = False,
+) -> None:
     """Print every derived value with its reason, or every problem. Needs no Pulumi."""
+    if is_run_file(stack):
+        _plan_run_file(RunFile.at(stack), _computer(gpu, gpus, memory), as_json)
+        return
+    if gpu or gpus or memory or here:
+        raise UsageError(
+            "--gpu, --gpus, --memory and --here are for a run file",
+            "a lab is planned for the machines under its `nodes`",
+        )
     planned = load_plan(find_stack(stack))
     if as_json:
         print_json(_as_json(planned))
@@ -42,6 +85,50 @@ def plan(stack: StackArgument, as_json: JsonOption = False) -> None:
     if planned.findings.blockers:
         out.print("\nThe plan holds, but `pulumi up` cannot deploy it:")
         out.print("\n".join(map(str, planned.findings.blockers)))
+
+
+def _computer(gpu: str | None, gpus: int | None, memory: str | None) -> Computer:
+    from zerolab.computer import inspect_computer
+
+    if gpus and not gpu:
+        raise UsageError("--gpus needs --gpu", "name the card too, like --gpu 4090")
+    try:
+        card = CARDS[card_name(gpu)] if gpu else None
+    except BadValueError as error:
+        raise UsageError(f"--gpu: {error}", error.fix.partition(" (")[0]) from None
+    if card and not card.since_turing:
+        raise UsageError(
+            f"--gpu: CUDA 13 does not support {card.name}", "name a Turing card or newer"
+        )
+    computer = computer_with(card, gpus or 1) if card else inspect_computer()
+    try:
+        return replace(computer, memory_bytes=parse_size(memory)) if memory else computer
+    except BadValueError as error:
+        raise UsageError(f"--memory: {error}", error.fix) from None
+
+
+def _plan_run_file(file: RunFile, computer: Computer, as_json: bool) -> None:
+    if not as_json:
+        out.print(f"For one computer: {computer}.")
+    run, notes = load_run_here(file, computer)
+    name = run.contract.run.name
+    if as_json:
+        nodes = run.request.hardware.all_nodes
+        shown = {"nodes": {key: _node_json(node, None) for key, node in nodes.items()}}
+        print_json(
+            {
+                **EMPTY_PLAN,
+                "ok": True,
+                "problems": [],
+                "notes": notes,
+                **shown,
+                "runs": {name: run_json(run)},
+            }
+        )
+        return
+    print_run(name, run)
+    for note in notes:
+        out.print(f"\nNote: {note}")
 
 
 def _parked(plan: Plan) -> list[str]:

@@ -7,25 +7,37 @@ import shlex
 import signal
 import socket
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
 from zerolab.cli.following import PriorityOption
-from zerolab.cli.output import JsonOption, LabArgument, err, out, print_json, transfer_progress
+from zerolab.cli.output import (
+    HereOption,
+    JsonOption,
+    RunsFolderOption,
+    TargetArgument,
+    err,
+    out,
+    print_json,
+    transfer_progress,
+)
 from zerolab.errors import UsageError, ZerolabError
-from zerolab.lab.stack import Stack, find_stack
+from zerolab.lab.stack import Stack
 from zerolab.plan.fit.serving import ServerPlan
 from zerolab.training.contract.folder import LOG_FILE
 from zerolab.training.contract.spec import SERVE_PORT, Serving, key_digest
 
 if TYPE_CHECKING:
     from zerolab.jobs.submissions import Ref, State
+    from zerolab.jobs.target import Target
 
 KEY_VARIABLE = "ZEROLAB_API_KEY"
 _USUAL = Serving()
+_NO_FILE = Stack("", Path("serve"), Path())
+"""A server has no lab file or run file, and no relative paths."""
 
 
 @dataclass(frozen=True)
@@ -38,14 +50,13 @@ class _Endpoint:
 
 
 def serve(
-    stack: LabArgument,
+    stack: TargetArgument = None,
     which: Annotated[
-        str, typer.Argument(metavar="RUN", help="A run, a submission's id, or a model's folder.")
-    ],
-    here: Annotated[bool, typer.Option("--here", help="On this computer, from runs/.")] = False,
-    output: Annotated[
-        Path | None, typer.Option(help="With --here: where runs are. Default: runs/.")
+        str | None,
+        typer.Argument(metavar="RUN", help="A run, a submission's id, or a model's folder."),
     ] = None,
+    here: HereOption = False,
+    output: RunsFolderOption = None,
     host: Annotated[str, typer.Option(help="Where to listen on this computer.")] = _USUAL.host,
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = SERVE_PORT,
     context: Annotated[
@@ -83,6 +94,8 @@ def serve(
     as_json: JsonOption = False,
 ) -> None:
     """Serve a run's model with OpenAI's protocol, until Ctrl-C."""
+    from zerolab.jobs.target import find_target
+
     keys = {"nodes": node and [node], "time_limit": time, "priority": priority}
     if here + detach + attach > 1 or (output and not here) or (here and any(keys.values())):
         raise UsageError(
@@ -92,8 +105,9 @@ def serve(
     # However this command ends, the server must not keep its GPU by mistake.
     for ending in signal.SIGTERM, signal.SIGHUP:
         signal.signal(ending, signal.default_int_handler)
+    target = find_target(stack, which, here, output)
     if attach:
-        _attach(stack, which, host, port, as_json)
+        _attach(target, host, port, as_json)
     key, made = _key()
     asked = Serving(
         key_digest=key_digest(key),
@@ -106,9 +120,9 @@ def serve(
     )
     how = _How(context, key if made else None, dry_run, as_json)
     if here:
-        _serve_here(find_stack(stack), which, output, asked, how)
+        _serve_here(target, asked, how)
     given: dict[str, object] = {name: value for name, value in keys.items() if value}
-    _serve_on_lab(stack, which, given, detach, asked, how)
+    _serve_on_lab(target, given, detach, asked, how)
 
 
 @dataclass(frozen=True)
@@ -120,7 +134,7 @@ class _How:
 
 
 def _key() -> tuple[str, bool]:
-    """And whether it is new."""
+    """Returns the API key, and whether it was generated."""
     key = os.environ.get(KEY_VARIABLE, "").strip()
     if not (key.isascii() and key.isprintable()):
         raise UsageError(f"{KEY_VARIABLE} cannot be sent in a header", "use one line of ASCII")
@@ -177,21 +191,24 @@ def _until_ended(states: Iterable["State"]) -> NoReturn:
     raise typer.Exit(int(last.status == "failed"))
 
 
-def _serve_here(
-    stack: Stack, which: str, output: Path | None, asked: Serving, how: _How
-) -> NoReturn:
-    from zerolab.jobs import exports, here, servers
+def _serve_here(target: "Target", asked: Serving, how: _How) -> NoReturn:
+    from zerolab.jobs import exports, servers
+    from zerolab.jobs.backends.local import process
 
-    here.require_extra("serving")
-    export = exports.here(here.runs_folder(stack, output), which)
+    process.require_extra("serving")
+    with target.open() as backend:
+        export = exports.find_export(backend, target.run)
     if not how.dry_run:
         with servers.listen(asked.host, asked.port) as trial:
             url, (host, port, *_) = _url(trial), trial.getsockname()
         asked = asked.model_copy(update={"host": host, "port": port})
     contract, plan = servers.plan_here(export, asked, how.context)
     _show_plan(plan, how)
-    ref = here.prepare(stack, contract, output)
-    with contextlib.suppress(KeyboardInterrupt), contextlib.closing(here.run_here(ref)) as states:
+    ref = process.prepare(_NO_FILE, contract, target.runs_folder)
+    with (
+        contextlib.suppress(KeyboardInterrupt),
+        contextlib.closing(process.run_here(ref)) as states,
+    ):
         _until_ready(states, f"{ref.folder}/{LOG_FILE}")
         _announce(ref, _Endpoint(url, export.name, how.new_key), how.as_json, "Ctrl-C stops it.")
         _until_ended(states)
@@ -199,17 +216,16 @@ def _serve_here(
 
 
 def _serve_on_lab(
-    lab: str, which: str, keys: dict[str, object], detach: bool, asked: Serving, how: _How
+    target: "Target", keys: dict[str, object], detach: bool, asked: Serving, how: _How
 ) -> NoReturn:
-    from zerolab.jobs import exports, servers, submissions
-    from zerolab.jobs.connect import reach, whoami
-    from zerolab.jobs.files import open_files
-    from zerolab.jobs.submit import follow, read_limits, submit_run
+    from zerolab.jobs import exports, servers
+    from zerolab.jobs.backends.cluster.submit import follow, read_limits, submit_run
 
-    limits, place = read_limits(kube := reach(lab)), Stack(lab, Path("serve"), Path())
-    with open_files(kube) as files:
-        export, user = exports.on_lab(kube, files, which), whoami(kube)
-        if other := servers.running(kube, files, export.name, user):
+    lab, kube = str(target.lab), target.kube
+    limits, place = read_limits(kube), replace(_NO_FILE, name=lab)
+    with target.open() as backend:
+        export, user = exports.find_export(backend, target.run), backend.user
+        if other := servers.running(backend, export.name):
             err.print(f"Note: {other.id} serves {export.name} already; --attach would use that.")
     run, plan = servers.plan_on_lab(place, limits, user, export, asked, how.context, keys)
     _show_plan(plan, how)
@@ -236,24 +252,23 @@ def _serve_on_lab(
     except KeyboardInterrupt:
         pass
     finally:
-        with open_files(kube) as files:
-            if not (stays or submissions.look(kube, files, ref).ended):
-                submissions.stop(kube, files, ref)
+        with target.open() as backend:
+            if not (stays or backend.look(ref).ended):
+                backend.stop(ref)
                 err.print(f"Stopped {ref.run} {ref.id}.")
     raise typer.Exit
 
 
-def _attach(lab: str, which: str, host: str, port: int, as_json: bool) -> NoReturn:
+def _attach(target: "Target", host: str, port: int, as_json: bool) -> NoReturn:
     from zerolab.jobs import servers
-    from zerolab.jobs.connect import reach, whoami
-    from zerolab.jobs.files import open_files
+    from zerolab.jobs.backends.cluster.submit import follow
     from zerolab.jobs.submissions import submitted_run
-    from zerolab.jobs.submit import follow
 
-    with open_files(kube := reach(lab)) as files:
-        if not (ref := servers.running(kube, files, which, whoami(kube))):
+    lab, kube, which = str(target.lab), target.kube, target.run
+    with target.open() as backend:
+        if not (ref := servers.running(backend, which)):
             raise ZerolabError(f"{which} is not being served", "leave out --attach to start it")
-        name = submitted_run(files, ref)["serving"]["name"]
+        name = submitted_run(backend.files, ref)["serving"]["name"]
     with servers.listen(host, port) as listener, contextlib.suppress(KeyboardInterrupt):
         _until_ready(states := follow(kube, ref), f"zerolab logs {shlex.quote(lab)} {ref.id}")
         servers.forward(kube, ref, listener)

@@ -29,11 +29,10 @@ def shell(
     ] = None,
 ) -> None:
     """Open bash in a worker pod, once it has come through the queue. Leaving frees the pod."""
-    from zerolab.jobs import submissions
-    from zerolab.jobs.connect import reach, whoami
-    from zerolab.jobs.files import open_files
-    from zerolab.jobs.shell import enter, plan_shell, worker_pod
-    from zerolab.jobs.submit import follow, read_limits, submit_run
+    from zerolab.jobs.backends.cluster import states
+    from zerolab.jobs.backends.cluster.connect import open_files, reach, whoami
+    from zerolab.jobs.backends.cluster.shell import enter, plan_shell, worker_pod
+    from zerolab.jobs.backends.cluster.submit import follow, read_limits, submit_run
 
     if command is None and not sys.stdin.isatty():
         command = sys.stdin.read()
@@ -62,8 +61,8 @@ def shell(
         code = _CTRL_C
     finally:
         with open_files(kube) as files:
-            if (last := submissions.look(kube, files, ref)).ended:
+            if (last := states.look(kube, files, ref)).ended:
                 err.print(f"The shell has ended. {last.message.partition(';')[0]}")
             else:
-                submissions.stop(kube, files, ref)
+                states.stop(kube, files, ref)
     raise typer.Exit(code)

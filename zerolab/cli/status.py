@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from zerolab.cli.output import (
+    HereOption,
     JsonOption,
-    LabArgument,
+    RunsFolderOption,
+    TargetArgument,
     duration,
     loss_text,
     out,
@@ -18,7 +20,7 @@ from zerolab.cli.output import (
 from zerolab.plan.cluster.resources import GPU
 
 if TYPE_CHECKING:
-    from zerolab.jobs.queue import Entry
+    from zerolab.jobs.backends.cluster.queue import Entry
     from zerolab.jobs.submissions import State
 
 _QUOTA = {
@@ -30,31 +32,36 @@ _QUOTA = {
 
 
 def status(
-    stack: LabArgument,
+    stack: TargetArgument = None,
     which: Annotated[
         str | None, typer.Argument(metavar="RUN", help="A run, or a submission's id.")
     ] = None,
     limit: Annotated[int, typer.Option(min=1, help="How many of the newest to list.")] = 20,
+    here: HereOption = False,
+    output: RunsFolderOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """List submissions, who runs what, who waits and why, and what is used of the quota."""
-    from zerolab.jobs.connect import reach
-    from zerolab.jobs.files import open_files
-    from zerolab.jobs.maintenance import in_maintenance
-    from zerolab.jobs.queue import read_queue, read_quota
-    from zerolab.jobs.submissions import find_submissions, look, user_of
+    from zerolab.jobs.backends.cluster.maintenance import in_maintenance
+    from zerolab.jobs.backends.cluster.queue import read_queue, read_quota
+    from zerolab.jobs.submissions import user_of
+    from zerolab.jobs.target import find_target
 
-    kube = reach(stack)
-    with open_files(kube) as files:
-        refs = find_submissions(files, which)[-limit:]
-        states = [(look(kube, files, ref), user_of(files, ref)) for ref in refs]
-    queue, quota, maintenance = read_queue(kube), read_quota(kube), in_maintenance(kube)
+    target = find_target(stack, which, here, output)
+    with target.open() as backend:
+        refs = backend.submissions(target.which)[-limit:]
+        states = [(backend.look(ref), user_of(backend.files, ref)) for ref in refs]
+    queue = [] if here else read_queue(target.kube)
+    quota = {"used": {}, "hard": {}} if here else read_quota(target.kube)
+    maintenance = {} if here else in_maintenance(target.kube)
     if as_json:
         submissions = [{**state.as_json(), "user": user} for state, user in states]
         lab = {"queue": list(map(asdict, queue)), "quota": quota, "maintenance": maintenance}
         print_json({"submissions": submissions, **lab})
         return
     _print_submissions(states)
+    if here:
+        return
     if queue:
         _print_queue(queue)
     used, hard = quota["used"], quota["hard"]

@@ -4,26 +4,36 @@ from typing import Annotated
 
 import typer
 
-from zerolab.cli.output import JsonOption, LabArgument, out, print_json
+from zerolab.cli.output import (
+    HereOption,
+    JsonOption,
+    RunsFolderOption,
+    TargetArgument,
+    out,
+    print_json,
+)
 
 
 def stop(
-    stack: LabArgument,
-    which: Annotated[str, typer.Argument(metavar="RUN", help="A run's name or a submission's id.")],
+    stack: TargetArgument = None,
+    which: Annotated[
+        str | None, typer.Argument(metavar="RUN", help="A run's name or a submission's id.")
+    ] = None,
+    here: HereOption = False,
+    output: RunsFolderOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Stop a submission, or a run's server, and free its pods. Its log and checkpoints stay."""
-    from zerolab.jobs import servers, submissions
-    from zerolab.jobs.connect import reach, whoami
-    from zerolab.jobs.files import open_files
+    from zerolab.jobs import servers
+    from zerolab.jobs.target import find_target
 
-    kube = reach(stack)
-    with open_files(kube) as files:
-        ref = submissions.find_submission(files, which, user := whoami(kube))
+    target = find_target(stack, which, here, output)
+    with target.open() as backend:
+        ref = backend.newest(target.run)
         # A run that has ended may still be served.
-        if submissions.look(kube, files, ref).ended:
-            ref = servers.running(kube, files, which, user) or ref
-        state = submissions.stop(kube, files, ref)
+        if backend.look(ref).ended:
+            ref = servers.running(backend, target.run) or ref
+        state = backend.stop(ref)
     if as_json:
         print_json(state.as_json())
     else:

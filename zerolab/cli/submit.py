@@ -10,16 +10,17 @@ from zerolab.cli.following import (
     PriorityOption,
     ResumeFromOption,
     ResumeOption,
-    announce,
-    conclude,
-    origin_on_lab,
-    watch,
+    find_resumed,
+    print_notes,
+    start_and_follow,
 )
-from zerolab.cli.output import JsonOption, err, print_json, transfer_progress
+from zerolab.cli.output import (
+    HereOption,
+    JsonOption,
+    print_json,
+)
 from zerolab.cli.plan import print_run, run_json
-from zerolab.errors import ZerolabError
-from zerolab.lab.access_file import only_lab
-from zerolab.plan.run_file import RunFile, load_run
+from zerolab.errors import UsageError
 
 
 def submit(
@@ -33,6 +34,7 @@ def submit(
             help="A member's kubeconfig, or a stack. Default: the one in KUBECONFIG.",
         ),
     ] = None,
+    here: HereOption = False,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Print its plan, and submit nothing.")
     ] = False,
@@ -43,37 +45,25 @@ def submit(
     as_json: JsonOption = False,
 ) -> None:
     """Check a run file against the lab's limits, queue it and follow it. Needs no Pulumi."""
-    from zerolab.jobs import inputs
-    from zerolab.jobs.connect import reach, whoami
-    from zerolab.jobs.files import open_files
-    from zerolab.jobs.submit import read_limits, submit_run
+    from zerolab.jobs.planned import plan_target
+    from zerolab.jobs.target import run_file_target
 
-    lab = lab or only_lab()
-    source = RunFile(lab, file.absolute(), file.absolute().parent)
-    limits = read_limits(kube := reach(lab))
-    run, notes = load_run(source, limits, whoami(kube), {"priority": priority} if priority else {})
-    name = run.contract.run.name
-    for note in notes:
-        err.print(f"Note: {note}")
-    try:
-        resumes = origin_on_lab(kube, run.contract, resume_from or (name if resume else None))
-        if dry_run:
-            with open_files(kube) as files:
-                inputs.check(files, source, run.contract.run)
-            if as_json:
-                runs = {name: run_json(run)}
-                print_json({"ok": True, "problems": [], "notes": notes, "runs": runs})
-            else:
-                print_run(name, run)
-            return
-        with transfer_progress() as progress:
-            ref = submit_run(kube, source, run, limits, progress, resumes)
-    except ZerolabError as error:
-        # Checks name keys as a lab file has them.
-        refusal = ZerolabError(
-            *(t.replace(f"runs.{name}.", "") for t in (error.message, error.fix))
+    if here and (lab or detach or dry_run):
+        raise UsageError(
+            "--here excludes --lab, --detach and --dry-run", "`zerolab plan FILE` only plans"
         )
-        refusal.exit_code = error.exit_code
-        raise refusal from None
-    announce(ref, detach)
-    conclude(watch(kube, ref, detach), lab, as_json, detach)
+    planned = plan_target(target := run_file_target(file, lab, here, None), priority)
+    origin = resume_from or (target.run if resume else None)
+    if not dry_run:
+        start_and_follow(planned, origin, detach, as_json)
+    from zerolab.jobs.storage import inputs
+
+    print_notes(planned.notes)
+    with planned.naming_own_keys(), target.open() as backend:
+        find_resumed(planned, origin)
+        inputs.check(backend.files, planned.file, planned.run.contract.run)
+    if as_json:
+        runs = {target.run: run_json(planned.run)}
+        print_json({"ok": True, "problems": [], "notes": planned.notes, "runs": runs})
+    else:
+        print_run(target.run, planned.run)

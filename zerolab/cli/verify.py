@@ -17,7 +17,7 @@ def verify(
     as_json: JsonOption = False,
 ) -> None:
     """Check the deployed lab: nodes, DNS, KubeRay, storage, GPUs, an all-reduce and the quota."""
-    from zerolab.jobs.connect import connect
+    from zerolab.jobs.backends.cluster.connect import connect
     from zerolab.verify.checks import run_checks
 
     found = find_stack(stack)

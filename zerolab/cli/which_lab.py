@@ -6,7 +6,7 @@ from pathlib import Path
 from zerolab.lab.access_file import find_access, in_force
 from zerolab.lab.stack import stack_named
 
-_OPTION = "--kubeconfig"
+_OPTIONS = ("--kubeconfig", "--lab")
 
 
 def _names_a_lab(word: str) -> bool:
@@ -18,9 +18,11 @@ def _names_a_lab(word: str) -> bool:
 
 
 def with_lab(arguments: list[str]) -> list[str]:
+    if "--here" in arguments:
+        return arguments
     for index, argument in enumerate(arguments):
         name, equals, value = argument.partition("=")
-        if name == _OPTION and (equals or arguments[index + 1 :]):
+        if name in _OPTIONS and (equals or arguments[index + 1 :]):
             value = value if equals else arguments[index + 1]
             return [value, *arguments[:index], *arguments[index + (1 if equals else 2) :]]
     labs = {found.lab for found in in_force()}

@@ -1,14 +1,13 @@
-"""The checkpoints on /shared, and which of them may go."""
+"""Submissions' checkpoints, and which of them may go."""
 
 import json
 import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from zerolab.jobs.files import Files
-from zerolab.jobs.queue import read_queue
-from zerolab.jobs.submissions import Ref, find_submissions, submitted_run, user_of
-from zerolab.kube import Kube
+from zerolab.jobs.backends.base import Backend
+from zerolab.jobs.storage.files import Files
+from zerolab.jobs.submissions import Ref, submitted_run, user_of
 from zerolab.lab.schema import ADMINISTRATOR
 from zerolab.training.contract import checkpoint_files
 from zerolab.training.contract.folder import CHECKPOINT_FOLDER, RESULT_FILE
@@ -28,12 +27,12 @@ class Checkpoint:
     """`in use` by a job that runs or waits; `to resume` one that did not succeed; or empty."""
 
 
-def list_checkpoints(kube: Kube, files: Files, which: str | None) -> list[Checkpoint]:
+def list_checkpoints(backend: Backend, which: str | None) -> list[Checkpoint]:
     """Largest first."""
-    active = [Ref(e.run, e.submission) for e in read_queue(kube) if e.run and e.submission]
+    files, active = backend.files, backend.active()
     in_use = {ref.folder for ref in active} | {_resumed_by(files, ref) for ref in active}
     found = []
-    for ref in find_submissions(files, which):
+    for ref in backend.submissions(which):
         folder = f"{ref.folder}/{CHECKPOINT_FOLDER}"
         if not (entries := files.ask("sizes", path=folder)["folders"]):
             continue

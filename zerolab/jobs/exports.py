@@ -4,14 +4,10 @@ import json
 import posixpath
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 
 from zerolab.errors import UsageError, ZerolabError
-from zerolab.jobs.connect import whoami
-from zerolab.jobs.files import Files, read_here, shared_path
-from zerolab.jobs.history import find_here
-from zerolab.jobs.submissions import Ref, find_submissions, user_of
-from zerolab.kube import Kube
+from zerolab.jobs.backends.base import Backend
+from zerolab.jobs.submissions import Ref
 from zerolab.lab.fields import name_like
 from zerolab.models.lock import Model, model_of_config
 from zerolab.training.contract.folder import CONTRACT_FOLDER, RESULT_FILE
@@ -32,30 +28,16 @@ class Export:
     adapter_path: str | None = None
 
 
-def on_lab(kube: Kube, files: Files, which: str) -> Export:
-    """`which` is a run, a submission's id, or a folder on /shared."""
-    if "/" in which:
-        return _folder(shared_path(which), files.tail)
-    user, refs = whoami(kube), find_submissions(files, which)
-    own = [ref for ref in refs if user_of(files, ref) == user]
-    return _newest(own or refs, files.tail)
-
-
-def here(root: Path, which: str) -> Export:
-    """`which` is a run under `root`, a submission's id or folder, or a model's folder."""
-    given = Path(which).expanduser().absolute()
-    is_model = any((given / name).is_file() for name in ("config.json", "adapter_config.json"))
-    if is_model and ("/" in which or not (root / which).is_dir()):
-        return _folder(str(given), read_here)
-    newest = find_here(root, which)
-    if which != newest.run:
-        return _newest([newest], read_here)
-    folders = sorted(Path(newest.folder).parent.glob(f"*/{CONTRACT_FOLDER}"))
-    return _newest([Ref(newest.run, f.parent.name, newest.root) for f in folders], read_here)
+def find_export(backend: Backend, which: str) -> Export:
+    """`which` is a run, a submission or a model's folder."""
+    if folder := backend.model_folder(which):
+        return _folder(folder, backend.files.tail)
+    refs = backend.submissions(which)
+    return _newest(list(filter(backend.is_own, refs)) or refs, backend.files.tail)
 
 
 def _newest(refs: list[Ref], read: Read) -> Export:
-    """Of those that have succeeded. A trial exports nothing."""
+    """The export of the newest submission that has succeeded. A trial exports nothing."""
     for ref in reversed(refs):
         ended = read(f"{ref.folder}/{RESULT_FILE}")
         if not ended or (result := Result.model_validate_json(ended)).status != "succeeded":

@@ -1,6 +1,5 @@
 """What a submission's folder says of it, in a size that does not grow with its steps."""
 
-import contextlib
 import itertools
 import math
 import tempfile
@@ -12,10 +11,8 @@ from typing import Annotated, TypeVar
 
 from pydantic import BaseModel, Field, FiniteFloat, ValidationError
 
-from zerolab.errors import UsageError
-from zerolab.jobs.files import Files
+from zerolab.jobs.storage.files import Files
 from zerolab.jobs.submissions import Ref
-from zerolab.lab.problems import suggest
 from zerolab.training.contract.folder import (
     CONTRACT_FOLDER,
     EVALUATION_FILE,
@@ -151,38 +148,12 @@ def read_history(folder: Path) -> History:
 
 
 def fetch_history(files: Files, ref: Ref) -> History:
-    """From the lab's storage."""
     with tempfile.TemporaryDirectory() as here:
         Path(here, CONTRACT_FOLDER).mkdir()
         for name in (name for name in _FILES if files.stat(f"{ref.folder}/{name}")):
             with Path(here, name).open("wb") as stream:
                 stream.writelines(files.chunks(f"{ref.folder}/{name}"))
         return read_history(Path(here))
-
-
-def find_here(root: Path, which: str | None) -> Ref:
-    """The submission in the folder `which`, or else the newest of that run or id under `root`."""
-    given = Path(which or "").expanduser()
-    if which and any((given / name).is_file() for name in _FILES):
-        return _ref_of(given.resolve())
-    refs = [_ref_of(folder.parent) for folder in root.glob(f"*/*/{CONTRACT_FOLDER}")]
-    refs.sort(key=lambda ref: ref.id)
-    with contextlib.suppress(IndexError):
-        return [ref for ref in refs if which in (None, ref.run, ref.id)][-1]
-    elsewhere = "for a run that is elsewhere, give its submission's folder"
-    if not (which and refs):
-        raise UsageError(
-            f"{root} has no submissions", f"start one with `zerolab train --here`; {elsewhere}"
-        )
-    names = [*dict.fromkeys(ref.run for ref in refs), *(ref.id for ref in refs[-3:])]
-    raise UsageError(
-        f"{which} is neither a run nor a submission in {root}, nor a submission's folder",
-        suggest(which, names),
-    )
-
-
-def _ref_of(folder: Path) -> Ref:
-    return Ref(folder.parent.name, folder.name, str(folder.parent.parent))
 
 
 def _lines(file: Path, kind: type[_Line], unreadable: list[str]) -> Iterator[_Line]:

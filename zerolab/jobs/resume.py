@@ -1,15 +1,13 @@
 """Which submission `train --resume` goes on from."""
 
 import json
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from zerolab.errors import UsageError, ZerolabError
-from zerolab.jobs.connect import whoami
-from zerolab.jobs.files import Files, read_here
-from zerolab.jobs.submissions import Ref, find_submissions, look, user_of
-from zerolab.kube import Kube
+from zerolab.jobs.backends.base import Backend
+from zerolab.jobs.storage.files import Files
+from zerolab.jobs.submissions import Ref
 from zerolab.training.contract import checkpoint_files, resume_rules
 from zerolab.training.contract.folder import CHECKPOINT_FOLDER, CONTRACT_FOLDER, RESULT_FILE
 from zerolab.training.contract.spec import Contract, RunSpec
@@ -22,57 +20,22 @@ class Origin:
     step: int
 
 
-def on_lab(kube: Kube, files: Files, contract: Contract, which: str) -> Origin:
+def find_origin(backend: Backend, contract: Contract, which: str) -> Origin:
     """`which` is a run, for its newest submission that has a checkpoint, or a submission's id."""
-
-    def steps(ref: Ref) -> list[int]:
-        folder = f"{ref.folder}/{CHECKPOINT_FOLDER}"
-        names = [entry.name for entry in files.listing(folder)] if files.stat(folder) else []
-        whole = (n for n in names if checkpoint_files.is_checkpoint(n))
-        return [
-            checkpoint_files.step_of(Path(n))
-            for n in whole
-            if files.stat(f"{folder}/{n}/{checkpoint_files.COMPLETE}")
-        ]
-
-    user = whoami(kube)
-    refs = [r for r in find_submissions(files, which) if r.id == which or user_of(files, r) == user]
-    if not refs:
+    if contract.run.script:
+        raise UsageError(
+            "a script keeps its own checkpoints, so zerolab cannot resume it",
+            "give it the earlier submission's output folder among its `args`",
+        )
+    read = backend.files.tail
+    if not (refs := [r for r in backend.submissions(which) if r.id == which or backend.is_own(r)]):
         raise ZerolabError(
             f"the submissions of {which} are someone else's", "name one by id, with --resume-from"
         )
-    return _choose(refs, which, contract, steps, lambda r: look(kube, files, r).ended, files.tail)
-
-
-def here(root: Path, contract: Contract, which: str, ended: Callable[[Ref], bool]) -> Origin:
-    def steps(ref: Ref) -> list[int]:
-        return list(
-            map(
-                checkpoint_files.step_of,
-                checkpoint_files.complete(Path(ref.folder, CHECKPOINT_FOLDER)),
-            )
-        )
-
-    folders = (folder.parent for folder in root.glob(f"*/*/{CONTRACT_FOLDER}"))
-    refs = [Ref(f.parent.name, f.name, str(root)) for f in folders]
-    refs = sorted((ref for ref in refs if which in (ref.run, ref.id)), key=lambda ref: ref.id)
-    if not refs:
-        raise UsageError(f"{root} has no submission of {which}", "train without --resume")
-    return _choose(refs, which, contract, steps, ended, read_here)
-
-
-def _choose(
-    refs: list[Ref],
-    which: str,
-    contract: Contract,
-    steps: Callable[[Ref], list[int]],
-    ended: Callable[[Ref], bool],
-    read: Callable[[str], bytes],
-) -> Origin:
     for ref in reversed(refs):
-        if not ended(ref):
+        if not backend.look(ref).ended:
             raise ZerolabError(f"{ref.run} {ref.id} has not ended", "wait for it, or stop it first")
-        if found := steps(ref):
+        if found := _saved_steps(backend.files, ref):
             run, config = (
                 json.loads(read(f"{ref.folder}/{CONTRACT_FOLDER}/{name}"))
                 for name in ("run.json", "ds_config.json")
@@ -91,3 +54,13 @@ def _choose(
                 )
             return Origin(ref, max(found))
     raise ZerolabError(f"{which} has no checkpoint to resume", "train without --resume")
+
+
+def _saved_steps(files: Files, ref: Ref) -> list[int]:
+    folder = f"{ref.folder}/{CHECKPOINT_FOLDER}"
+    names = [entry.name for entry in files.listing(folder)] if files.stat(folder) else []
+    return [
+        checkpoint_files.step_of(Path(name))
+        for name in filter(checkpoint_files.is_checkpoint, names)
+        if files.stat(f"{folder}/{name}/{checkpoint_files.COMPLETE}")
+    ]

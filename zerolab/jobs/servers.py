@@ -1,21 +1,21 @@
 """A model server as a submission: planned, found again, and brought to a port on this computer."""
 
 import math
-import shutil
 import socket
-import subprocess
 from dataclasses import replace
 
+from zerolab.computer import inspect_computer
 from zerolab.errors import UsageError, ZerolabError
-from zerolab.jobs.dashboard import head_pod
+from zerolab.jobs.backends.base import Backend
+from zerolab.jobs.backends.cluster.dashboard import head_pod
+from zerolab.jobs.backends.cluster.rayjob import job_path
 from zerolab.jobs.exports import Export
-from zerolab.jobs.files import Files
-from zerolab.jobs.submissions import Ref, find_submissions, look, submitted_run, user_of
+from zerolab.jobs.submissions import Ref, submitted_run
 from zerolab.kube import Kube
 from zerolab.lab.fields import MAX_NAME_LENGTH
 from zerolab.lab.schema import Precision
 from zerolab.lab.stack import Stack
-from zerolab.lab.units import GIB, MIB
+from zerolab.plan.cluster.computer import RAY_BYTES
 from zerolab.plan.fit import serving
 from zerolab.plan.fit.room import gib
 from zerolab.plan.fit.runs import RunPlan
@@ -28,7 +28,6 @@ from zerolab.training.contract.spec import SERVE_PORT, Contract, ModelSource, Ru
 
 _SUFFIX = "-server"
 _OPTIONS = {"nodes": "--node", "time_limit": "--time"}
-_RAY_HERE_BYTES = 2 * GIB
 
 
 def server_name(run: str) -> str:
@@ -99,26 +98,22 @@ def plan_here(export: Export, asked: Serving, context: int | None) -> tuple[Cont
 def _device_here() -> tuple[Device, Precision]:
     import psutil  # comes with DeepSpeed
 
-    if program := shutil.which("nvidia-smi"):
-        query = [program, "--query-gpu=memory.free,compute_cap", "--format=csv,noheader,nounits"]
-        found = subprocess.run(query, capture_output=True, text=True, check=False)
-        if not found.returncode and found.stdout:
-            free, capability = map(float, found.stdout.splitlines()[0].split(","))
-            device = Device("free on this computer's first GPU", int(free * MIB), gpu=True)
-            return device, "bf16" if capability >= 8 else "fp16"
-    free_bytes = max(1, psutil.virtual_memory().available - _RAY_HERE_BYTES)
+    if cards := inspect_computer().cards:
+        device = Device("free on this computer's first GPU", cards[0].memory_bytes, gpu=True)
+        return device, "bf16" if cards[0].bf16 else "fp16"
+    free_bytes = max(1, psutil.virtual_memory().available - RAY_BYTES)
     return Device("free on this computer, beside Ray", free_bytes, gpu=False), "fp32"
 
 
-def running(kube: Kube, files: Files, which: str, user: str) -> Ref | None:
+def running(backend: Backend, which: str) -> Ref | None:
     """The server of the run `which`, or the one with that name or id. The user's own come first."""
     refs = [
         ref
-        for ref in find_submissions(files, None)
+        for ref in backend.submissions(None)
         if which in (ref.run, ref.id) or ref.run == server_name(which)
-        if submitted_run(files, ref).get("serving") and not look(kube, files, ref).ended
+        if submitted_run(backend.files, ref).get("serving") and not backend.look(ref).ended
     ]
-    own = [ref for ref in refs if user_of(files, ref) == user]
+    own = list(filter(backend.is_own, refs))
     return (own or refs)[-1] if refs else None
 
 
@@ -148,4 +143,4 @@ def forward(kube: Kube, ref: Ref, listener: socket.socket) -> None:
 
 def cluster_url(ref: Ref) -> str:
     """Where the lab's other pods reach it."""
-    return f"http://{ref.job_path.rpartition('/')[2]}-head-svc.{NAMESPACE}.svc:{SERVE_PORT}/v1"
+    return f"http://{job_path(ref).rpartition('/')[2]}-head-svc.{NAMESPACE}.svc:{SERVE_PORT}/v1"

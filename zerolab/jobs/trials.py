@@ -4,20 +4,15 @@ import contextlib
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Protocol
 
 from zerolab.errors import UnreachableError, ZerolabError
-from zerolab.jobs import here, submissions
-from zerolab.jobs.connect import connect
-from zerolab.jobs.files import open_files
-from zerolab.jobs.history import History, fetch_history, read_history
+from zerolab.jobs.backends.cluster.submit import POLL_S, follow
+from zerolab.jobs.backends.local.process import run_here
+from zerolab.jobs.history import History, fetch_history
+from zerolab.jobs.planned import PlannedRun
+from zerolab.jobs.storage.transfer import Progress
 from zerolab.jobs.submissions import Ref, State
-from zerolab.jobs.submit import POLL_S, follow, submit
-from zerolab.jobs.transfer import Progress
-from zerolab.lab.stack import Stack
 from zerolab.plan.fit.runs import RunPlan
-from zerolab.plan.planner import Plan
 from zerolab.plan.variants import Variant
 
 INTERRUPTED = "the bench was interrupted"
@@ -40,40 +35,21 @@ class Outcome:
     """Only of one that succeeded."""
 
 
-class Place(Protocol):
-    def start(self, trial: RunPlan) -> Ref: ...
-    def watch(self, ref: Ref) -> Generator[State, None, None]:
-        """Until it has ended. Closing the generator before that stops the trial."""
-
-    def history(self, ref: Ref) -> History: ...
-
-
-@dataclass(frozen=True)
-class Here:
-    stack: Stack
+class Trials:
+    def __init__(self, planned: PlannedRun, progress: Progress) -> None:
+        self._planned, self._target, self._progress = planned, planned.target, progress
 
     def start(self, trial: RunPlan) -> Ref:
-        return here.prepare(self.stack, trial.contract, None, trial=True)
+        return self._planned.start(self._progress, trial=trial)
 
     def watch(self, ref: Ref) -> Generator[State, None, None]:
-        return here.run_here(ref)
-
-    def history(self, ref: Ref) -> History:
-        return read_history(Path(ref.folder))
-
-
-class OnLab:
-    def __init__(self, stack: Stack, plan: Plan, run: str, progress: Progress) -> None:
-        self._stack, self._plan, self._run, self._progress = stack, plan, run, progress
-        self._kube = connect(stack)
-
-    def start(self, trial: RunPlan) -> Ref:
-        return submit(self._kube, self._stack, self._plan, self._run, self._progress, trial=trial)
-
-    def watch(self, ref: Ref) -> Generator[State, None, None]:
+        """Until the trial has ended. Closing the generator before that stops it."""
+        if self._target.lab is None:
+            yield from run_here(ref)
+            return
         ended = False
         try:
-            for state in follow(self._kube, ref):
+            for state in follow(self._target.kube, ref):
                 ended = state.ended
                 yield state
         finally:
@@ -82,22 +58,22 @@ class OnLab:
 
     def history(self, ref: Ref) -> History:
         deadline = time.monotonic() + _NFS_CACHE_S
-        with open_files(self._kube) as files:
+        with self._target.open() as backend:
             while True:
-                history = fetch_history(files, ref)
+                history = fetch_history(backend.files, ref)
                 if _is_whole(history) or time.monotonic() > deadline:
                     return history
                 time.sleep(POLL_S)
 
     def _stop(self, ref: Ref) -> None:
         try:
-            with open_files(self._kube) as files:
-                if not submissions.look(self._kube, files, ref).ended:
-                    submissions.stop(self._kube, files, ref)
+            with self._target.open() as backend:
+                if not backend.look(ref).ended:
+                    backend.stop(ref)
         except ZerolabError as error:
             raise _LeftRunningError(
                 f"the trial {ref.id} may still be running: {error.message}",
-                f"stop it with: zerolab stop {self._stack.name} {ref.id}",
+                f"stop it with: zerolab stop {self._target.lab} {ref.id}",
             ) from None
 
 
@@ -109,7 +85,7 @@ def _is_whole(history: History) -> bool:
 
 
 def run_trials(
-    place: Place, run: str, variants: Sequence[Variant], show: Callable[[Variant, State], None]
+    trials: Trials, run: str, variants: Sequence[Variant], show: Callable[[Variant, State], None]
 ) -> Iterator[Outcome]:
     """One after another. After Ctrl-C, the one in flight is `stopped` and the rest `skipped`."""
     started, over = False, ""
@@ -120,12 +96,12 @@ def run_trials(
         assert variant.planned
         ref = None
         try:
-            ref = place.start(variant.planned)
+            ref = trials.start(variant.planned)
             started = True
-            with contextlib.closing(place.watch(ref)) as states:
+            with contextlib.closing(trials.watch(ref)) as states:
                 for state in states:
                     show(variant, state)
-            history = place.history(ref) if state.status == "succeeded" else None
+            history = trials.history(ref) if state.status == "succeeded" else None
             outcome = Outcome(variant, state.status, state.message, ref, history)
         except KeyboardInterrupt:
             outcome, over = Outcome(variant, "stopped", INTERRUPTED, ref), INTERRUPTED

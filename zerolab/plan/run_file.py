@@ -1,20 +1,21 @@
-"""A member's run file, planned against what the lab has published."""
+"""Plans a run file: against what a lab has published, or for one computer."""
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
+from functools import partial
 from typing import Any, Self
 
-from zerolab.errors import UsageError, ZerolabError
-from zerolab.lab.document import Document, read_document
-from zerolab.lab.fields import name_like
+from zerolab.errors import ZerolabError
+from zerolab.lab.document import Document
 from zerolab.lab.problems import InvalidLabError, Problem
 from zerolab.lab.reader import ROOT, Reading, validate_lab
+from zerolab.lab.run_file import NAME_KEY, RunFile
 from zerolab.lab.schema import Lab
 from zerolab.lab.stack import Stack
-from zerolab.plan.cluster.hardware import plan_hardware
+from zerolab.plan.cluster.computer import Computer, computer_hardware
+from zerolab.plan.cluster.hardware import Hardware, plan_hardware
 from zerolab.plan.cluster.runtime import Runtime, code_name
 from zerolab.plan.findings import Findings
 from zerolab.plan.fit.runs import RunPlan
@@ -22,8 +23,11 @@ from zerolab.plan.load import located, read_inputs
 from zerolab.plan.planner import plan_runs
 from zerolab.training.contract.spec import Script
 
-_NAME = "name"
 _STAND_IN = "run"
+_FOR_A_LAB = (
+    *("nodes", "gpus_per_pod", "cpu_per_worker", "memory_per_worker"),
+    *("priority", "time_limit"),
+)
 
 
 @dataclass(frozen=True)
@@ -47,45 +51,43 @@ class Limits:
         return Lab.model_validate(self.written)
 
 
-@dataclass(frozen=True)
-class RunFile(Stack):
-    """Stands in for the stack file. Its `name` is the lab's, and paths start at its own folder."""
-
-    @property
-    def lock_file(self) -> Path:
-        return self.file.with_suffix(".lock.json")
-
-
 def load_run(
     file: RunFile, limits: Limits, user: str, options: Mapping[str, object]
 ) -> tuple[RunPlan, list[str]]:
-    """The plan and its notes. `options` are from the command line, and replace the file's keys."""
-    if file.file.suffix == ".py":
-        raise UsageError(
-            f"{file.label} is a program, and `submit` takes a run file",
-            f"write `script: {file.file.name}` in a run.yaml beside it, and submit that",
-        )
-    document = read_document(file.file)
-    if not isinstance(run := document.data, dict) or {"config", "runs"} & run.keys():
-        raise UsageError(
-            f"{file.label} does not hold one run",
-            "write the run's keys at the left margin: `model: ...`, `data: ...`, or `script: ...`",
-        )
-    given = None if run.get(_NAME) is None else document.spellings.get((_NAME,))
-    name = given or name_like(file.file.stem)
-    run = {key: value for key, value in run.items() if key != _NAME or isinstance(value, dict)}
-    return plan_one(file, limits, user, name, {**run, **options}, document)
+    """Returns the plan and its notes. `options` are from the command line, and replace keys."""
+    name, keys, document = file.read()
+    hardware_of = partial(_hardware_for, user)
+    return _plan_one(file, limits.written, hardware_of, name, {**keys, **options}, document)
 
 
-def plan_one(
-    file: Stack, limits: Limits, user: str, name: str, run: object, document: Document
+def load_run_here(file: RunFile, computer: Computer) -> tuple[RunPlan, list[str]]:
+    """Returns the plan and its notes."""
+    name, keys, document = file.read()
+    own = {key: value for key, value in keys.items() if key not in _FOR_A_LAB}
+    plan, notes = _plan_one(file, {}, partial(computer_hardware, computer), name, own, document)
+    if unused := [key for key in _FOR_A_LAB if key in keys]:
+        notes.append(f"Only a lab uses {', '.join(unused)}.")
+    return plan, [*computer.notes, *notes]
+
+
+def _hardware_for(user: str, lab: Lab) -> Hardware:
+    return replace(plan_hardware(lab, Findings()), gpu_limit=lab.gpu_limit(user))
+
+
+def _plan_one(
+    file: Stack,
+    lab: Mapping[str, Any],
+    hardware_of: Callable[[Lab], Hardware],
+    name: str,
+    run: object,
+    document: Document,
 ) -> tuple[RunPlan, list[str]]:
     def in_lab(run: object, name: str) -> Reading:
         place = (*ROOT, "runs", name)
         lines = {(*place, *path): line for path, line in document.lines.items()}
         spellings = {(*place, *path): text for path, text in document.spellings.items()}
         moved = Document(document.file, None, lines, spellings)
-        return Reading(*validate_lab({**limits.written, "runs": {name: run}}, moved), moved)
+        return Reading(*validate_lab({**lab, "runs": {name: run}}, moved), moved)
 
     # The name is checked apart, since one that is not valid would hide the other problems.
     findings, reading = Findings(), in_lab(run, _STAND_IN)
@@ -93,16 +95,14 @@ def plan_one(
         findings.problem(".".join(("runs", _STAND_IN, *path)), message, fix)
     planned = {}
     if reading.lab:
-        hardware = replace(
-            plan_hardware(reading.lab, Findings()), gpu_limit=reading.lab.gpu_limit(user)
-        )
+        hardware = hardware_of(reading.lab)
         planned = plan_runs(hardware, *read_inputs(reading.lab, file, findings), findings)
         if not (planned or reading.problems or findings.problems):
             findings.problem(f"runs.{_STAND_IN}.enabled", "is false", "remove it")
     problems = located(reading, reading.problems + findings.problems + findings.blockers)
-    line = document.lines.get((_NAME,))
+    line = document.lines.get((NAME_KEY,))
     problems = [
-        Problem(_NAME, problem.message, problem.fix.replace("call it", "write name:"), line)
+        Problem(NAME_KEY, problem.message, problem.fix.replace("call it", "write name:"), line)
         for problem in in_lab({"script": "a.py"}, name).problems
     ] + [
         Problem(_own_keys(p.path), _own_keys(p.message), _for_a_member(p.fix), p.line)
@@ -126,7 +126,9 @@ def plan_idle(
     """Pods that train nothing. `options` names the command's option behind each of `keys`."""
     try:
         run = {"script": "none.py", **keys}
-        planned, _ = plan_one(place, limits, user, name, run, Document(place.file))
+        planned, _ = _plan_one(
+            place, limits.written, partial(_hardware_for, user), name, run, Document(place.file)
+        )
     except InvalidLabError as error:
         first = error.problems[0]
         key = first.path.partition(".")[0]

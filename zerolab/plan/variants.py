@@ -4,12 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from zerolab.lab.schema import Zero
-from zerolab.lab.stack import Stack
-from zerolab.models.lock import resolve_models
-from zerolab.plan.cluster.hardware import plan_hardware
 from zerolab.plan.findings import Findings
 from zerolab.plan.fit.runs import RunPlan, plan_run
-from zerolab.plan.planner import Plan
 
 BASELINE = "no-zero"
 VARIANTS = {
@@ -44,13 +40,10 @@ def trial_name(run: str, variant: str) -> str:
     return f"{run}-{variant}-timed-as-one-trial-of-zerolab-bench"[:_LONGEST_LABEL].rstrip("-")
 
 
-def plan_variants(
-    stack: Stack, plan: Plan, name: str, variants: Iterable[str], steps: int, here: bool
-) -> list[Variant]:
+def plan_variants(own: RunPlan, variants: Iterable[str], steps: int, here: bool) -> list[Variant]:
     """Every variant trains on the same rows. What the run leaves open is chosen for each."""
-    run, own = plan.lab.runs[name], plan.runs[name]
-    model = resolve_models(plan.lab.model_copy(update={"runs": {name: run}}), stack)[0][name]
-    hardware = plan_hardware(plan.lab, Findings())
+    name, run = own.contract.run.name, own.request.run
+    model, hardware = own.request.model, own.request.hardware
     same = {
         "workers": own.batch.workers,
         "global_batch": own.batch.global_batch,

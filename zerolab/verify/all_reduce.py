@@ -5,10 +5,10 @@ import time
 from pathlib import Path
 
 from zerolab.errors import ZerolabError
-from zerolab.jobs.maintenance import active_jobs
-from zerolab.jobs.queue import is_held
-from zerolab.jobs.submit import require_gpus
-from zerolab.jobs.training_pod import training_pod
+from zerolab.jobs.backends.cluster.maintenance import active_jobs
+from zerolab.jobs.backends.cluster.queue import is_held
+from zerolab.jobs.backends.cluster.submit import require_gpus
+from zerolab.jobs.backends.cluster.training_pod import training_pod
 from zerolab.kube import ApiError, Kube, Object, path_of, why_waiting
 from zerolab.plan.cluster.resources import SMALLEST_RANK, Resources
 from zerolab.plan.planner import Plan

@@ -11,9 +11,10 @@ from kubernetes.utils import parse_quantity
 from zerolab import versions
 from zerolab.checks import Check, exit_code
 from zerolab.errors import UnreachableError, ZerolabError
-from zerolab.jobs import maintenance
-from zerolab.jobs.files import Files, open_files
-from zerolab.jobs.rayjob import RAYJOBS
+from zerolab.jobs.backends.cluster import maintenance
+from zerolab.jobs.backends.cluster.connect import open_files
+from zerolab.jobs.backends.cluster.rayjob import RAYJOBS
+from zerolab.jobs.storage.files import Files
 from zerolab.kube import ApiError, Kube, condition, is_ready, path_of
 from zerolab.lab.stack import SHARED
 from zerolab.plan import published

@@ -5,8 +5,8 @@ import pytest
 from labs import ROOT, TINYLLAMA, example, plan_of
 
 from zerolab.errors import ZerolabError
+from zerolab.jobs.backends.cluster.rayjob import ray_job
 from zerolab.jobs.exports import Export
-from zerolab.jobs.rayjob import ray_job
 from zerolab.jobs.servers import plan_on_lab
 from zerolab.lab.stack import Stack
 from zerolab.lab.units import GIB

@@ -10,6 +10,9 @@ from zerolab.plan.cluster.resources import Resources
 from zerolab.plan.cluster.storage import StoragePlan, plan_storage
 from zerolab.plan.findings import Findings
 
+COMPUTER = "computer"
+"""The `source` of hardware that is one computer, with no cluster."""
+
 
 @dataclass(frozen=True)
 class Hardware:
@@ -24,6 +27,10 @@ class Hardware:
     """The nodes that one run is kept to."""
     gpu_limit: int | None = None
     """Of the member who submits."""
+
+    @property
+    def is_computer(self) -> bool:
+        return self.source == COMPUTER
 
     @property
     def _allowed_gpus(self) -> int:
@@ -57,7 +64,7 @@ class Hardware:
     def precision(self) -> tuple[Precision, str]:
         """The default, and why."""
         if not self.gpus:
-            return "fp32", "the lab has no GPUs"
+            return "fp32", "there is no GPU" if self.is_computer else "the lab has no GPUs"
         if old := [node.card.name for node in self.nodes if node.card and not node.card.bf16]:
             return "fp16", f"{old[0]} has no bf16"
         return "bf16", "the cards have it" if self.nodes else "taken for cards that are not named"

@@ -18,6 +18,8 @@ def reasons(
     chosen = chosen if choice else ""
     gpus = "every GPU of its nodes" if hardware.only else "every GPU that the quota allows"
     gpus = "every GPU that your limit allows" if hardware.gpus == hardware.gpu_limit else gpus
+    if hardware.is_computer:
+        gpus, cpu = "every GPU", "one process, which uses every core"
     derived = {
         "workers": gpus if hardware.gpus else cpu,
         "global_batch": f"about {ROWS_PER_WORKER} rows for each worker",

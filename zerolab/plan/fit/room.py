@@ -11,6 +11,7 @@ from zerolab.plan.cluster.hardware import Hardware
 from zerolab.plan.fit import speed
 from zerolab.plan.memory import Estimate
 from zerolab.plan.run.pods import MEMORY, Placement, most_for_a_rank
+from zerolab.training.contract.spec import WorkerGroup
 
 # The rest is the filesystem's own, and keeps the drift check from warning of a full disk.
 USABLE_DISK = 0.9
@@ -105,4 +106,21 @@ def room_for(run: Run, placement: Placement, hardware: Hardware) -> Room:
         shared_bytes=hardware.shared_bytes and int(hardware.shared_bytes * USABLE_DISK),
         rates=speed.Rates(flops, pcie, link, max((ranks for _, ranks in places), default=1)),
         link_gbps=link_gbps,
+    )
+
+
+def room_on_computer(workers: int, hardware: Hardware) -> Room:
+    [node] = hardware.nodes
+    card = node.card
+    pcie = card.pcie_gbytes_per_s * 1e9 if card else math.inf
+    flops = card.tflops * 1e12 if card else speed.CORE_FLOPS
+    together = WorkerGroup(pods=1, ranks_per_pod=workers)
+    return Room(
+        placement=Placement(workers, (together,), ((node, workers),)),
+        card=card,
+        ram_bytes=node.room.memory_bytes // workers,
+        scratch_bytes=None,
+        shared_bytes=None,
+        rates=speed.Rates(flops, pcie, pcie, workers),
+        link_gbps=None,
     )

@@ -14,7 +14,7 @@ from zerolab.plan.deepspeed import unsupported_by_loop
 from zerolab.plan.findings import Findings
 from zerolab.plan.fit.choosing import Choice, Trial, choose
 from zerolab.plan.fit.reasons import DEFAULT_SEQUENCE_LENGTH, reasons
-from zerolab.plan.fit.room import Room, room_for
+from zerolab.plan.fit.room import Room, room_for, room_on_computer
 from zerolab.plan.memory import Setting
 from zerolab.plan.run.adapters import check_targets
 from zerolab.plan.run.batch import Batch, batch_options, plan_batch
@@ -37,6 +37,15 @@ _AS_WRITTEN = (
 
 
 @dataclass(frozen=True)
+class Request:
+    """What a run was planned from, so that it can be planned again with other keys."""
+
+    run: Run
+    model: Model
+    hardware: Hardware
+
+
+@dataclass(frozen=True)
 class RunPlan:
     zero: Zero
     batch: Batch
@@ -46,6 +55,7 @@ class RunPlan:
     """What the quota counts for one submission."""
     reasons: dict[str, str]
     """Why each value is what it is, by its key in the lab file."""
+    request: Request
     room: Room | None = None
     choice: Choice | None = None
     """None if the model or the quota is not known."""
@@ -97,6 +107,7 @@ def plan_run(
 ) -> RunPlan | None:
     """Whether the run fits its memory is left in the plan's `choice`."""
     path, known, written = f"runs.{name}", len(findings.problems), run
+    request = Request(run, model, hardware)
     hardware = hardware.kept_to(path, run.nodes, findings)
     workers = run.workers or hardware.gpus or len(hardware.nodes) or 1
     if run.lora and "learning_rate" not in run.model_fields_set:
@@ -114,13 +125,16 @@ def plan_run(
     if workers > hardware.gpus > 0:
         holder = "its nodes and the quota allow" if hardware.only else "the quota has"
         holder = "your limit is" if hardware.gpus == hardware.gpu_limit else holder
+        holder = "the computer has" if hardware.is_computer else holder
         message = f"{workers} workers need {workers} GPUs, and {holder} {hardware.gpus}"
         findings.problem(f"{path}.workers", message, f"use at most {hardware.gpus}")
         return None
     batch = plan_batch(path, run, workers, spec.sequence_length, findings)
     pods = room = None
     placed = hardware.quota and hardware.is_sound
-    if placed and (placement := place_workers(path, run, workers, hardware, findings)):
+    if hardware.is_computer:
+        room = room_on_computer(workers, hardware)
+    elif placed and (placement := place_workers(path, run, workers, hardware, findings)):
         pods = plan_pods(path, run, placement, hardware, findings)
         room = room_for(run, placement, hardware)
     if batch and file:
@@ -142,7 +156,7 @@ def plan_run(
     if file:
         setting = case.setting(zeros[0], batch)
         zeros = [Zero(setting.stage, setting.offload)]
-    if zeros[0].offload == "nvme" and hardware.source != "proxmox":
+    if zeros[0].offload == "nvme" and hardware.source != "proxmox" and not hardware.is_computer:
         # Without machines of its own, a lab may be there only for --here.
         report = findings.problem if hardware.source == "ssh" else findings.blocker
         message = "NVMe offload needs a scratch disk, which only a Proxmox VM can have"
@@ -152,14 +166,14 @@ def plan_run(
         if len(findings.problems) > known:
             return None
     zero, choice = zeros[0], _choose(case, zeros, batch, room) if room else None
-    if choice and room and pods:
+    if choice and room:
         zero, batch = choice.best.zero, choice.best.batch
-        pods = _enlarged(pods, choice.best, room)
+        pods = pods and _enlarged(pods, choice.best, room)
         spec = _with_choice(spec, choice.best)
     contract = Contract(spec.model_copy(update={"pods": pods}), case.config(zero, batch))
     total = job_total(pods, hardware.gpus > 0) if pods else None
     assert run.precision
-    planned = RunPlan(zero, batch, run.precision, contract, total, {}, room, choice)
+    planned = RunPlan(zero, batch, run.precision, contract, total, {}, request, room, choice)
     checked = choice if planned.memory_checked else None
     return replace(planned, reasons=reasons(written, run, hardware, checked))
 

@@ -12,6 +12,7 @@ from pydantic import BaseModel
 from zerolab.lab.problems import Problem
 from zerolab.lab.schema import Lab, Lora
 from zerolab.lab.units import GIB, format_size
+from zerolab.plan.cluster.computer import RESERVED_BYTES
 from zerolab.plan.cluster.hardware import Hardware, plan_hardware
 from zerolab.plan.cluster.nodes import NodePlan
 from zerolab.plan.findings import Findings
@@ -26,6 +27,7 @@ _SHORTEST_SEQUENCE = 128
 _MOST_NEW_NODES = 32
 _NEW = "NEW"  # in no name that a lab file can have
 _DISK_STEP_BYTES = 50 * GIB
+_COMPUTERS_RAM = "RAM"
 
 
 @dataclass(frozen=True)
@@ -42,8 +44,10 @@ class _Way:
 
     def __str__(self) -> str:
         sizes = " and ".join(f"{key}: {size}" for key, size in self.sizes.items())
+        ram = self.sizes.get(_COMPUTERS_RAM)
+        growth = f"use a computer with {ram} of RAM" if ram else f"set {sizes}"
+        parts = [*self.words, *([growth] if sizes else [])]
         # Nodes are added last, so that they are like one that has its new size.
-        parts = [*self.words, *([f"set {sizes}"] if sizes else [])]
         return ", and ".join(sorted(parts, key=lambda part: part.startswith("add ")))
 
 
@@ -57,7 +61,8 @@ def refusal(name: str, run: RunPlan, hardware: Hardware, plan: Planner) -> Probl
         lines.append(f"without offload, even {least} needs {least.uses['gpu']}")
     ways = [str(way) for way in _Search(name, run, hardware, plan).ways()]
     ways = ways or ["use a smaller model or larger cards"]
-    ways.append("park the run with `enabled: false`, or overrule this with `check_memory: false`")
+    parking = "" if hardware.is_computer else "park the run with `enabled: false`, or "
+    ways.append(f"{parking}overrule this with `check_memory: false`")
     return Problem(f"runs.{name}", "\n".join(lines), "\nor ".join(ways))
 
 
@@ -96,7 +101,11 @@ class _Search:
         if not edits:
             return self._hardware, self._planned
         findings = Findings()
-        hardware = plan_hardware(_edited(self._hardware.lab, edits), findings)
+        lab = _edited(self._hardware.lab, edits)
+        if self._hardware.is_computer:
+            hardware = replace(self._hardware, lab=lab)
+        else:
+            hardware = plan_hardware(lab, findings)
         planned = self._plan(replace(hardware, gpu_limit=self._hardware.gpu_limit), findings)
         return hardware, None if findings.problems else planned
 
@@ -122,7 +131,10 @@ class _Search:
         assert run.room
         placement = run.room.placement
         for use in trial.short:
-            if use.kind == "ram":
+            if hardware.is_computer:
+                total = use.needed_bytes * placement.workers + RESERVED_BYTES
+                yield _COMPUTERS_RAM, format_size(_rounded(total, GIB))
+            elif use.kind == "ram":
                 needed = _rounded(use.needed_bytes, MEMORY.step)
                 if _at(hardware.lab, key := f"{self._path}.memory_per_worker"):
                     yield key, format_size(needed)
@@ -185,7 +197,8 @@ class _Search:
 
     def _new_nodes(self, way: _Way) -> _Way | None:
         """The fewest with which no node needs more RAM, or else with which nothing is offloaded."""
-        if self._run.nodes or not (self._hardware.gpus and self._hardware.nodes):
+        hardware = self._hardware
+        if self._run.nodes or hardware.is_computer or not (hardware.gpus and hardware.nodes):
             return None
         adding = cache(partial(self._adding, way))
         tests: tuple[Callable[[int], bool], ...] = (

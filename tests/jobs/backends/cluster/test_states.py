@@ -4,7 +4,9 @@ from unittest import mock
 
 import pytest
 
-from zerolab.jobs.submissions import Ref, look, remove_old_jobs
+from zerolab.jobs.backends.cluster.rayjob import job_path
+from zerolab.jobs.backends.cluster.states import look, remove_old_jobs
+from zerolab.jobs.submissions import Ref
 from zerolab.plan.published import RUN_LABEL, SUBMISSION_LABEL
 
 REF = Ref("demo", "1")
@@ -53,7 +55,7 @@ def test_a_pod_that_keeps_crashing_fails_the_run_with_its_log_and_frees_the_quot
     state = look(cluster, cluster, REF)
     assert state.status == "failed"
     assert "exit code 1):\nPermissionError: /tmp/ray" in state.message
-    assert cluster.deleted == [REF.job_path]
+    assert cluster.deleted == [job_path(REF)]
     assert cluster.written[f"{REF.folder}/result.json"]["error"] == state.message
 
 
@@ -75,5 +77,5 @@ def test_a_job_goes_a_week_after_its_end_and_leaves_why_it_ended(state, days, by
     cluster = Cluster(0)
     cluster.items, cluster.stat = mock.Mock(return_value=[job]), REF.folder.__eq__
     remove_old_jobs(cluster, cluster, "ada")
-    assert cluster.deleted == [REF.job_path] * goes
+    assert cluster.deleted == [job_path(REF)] * goes
     assert [result["error"] for result in cluster.written.values()] == ["the head died"] * goes

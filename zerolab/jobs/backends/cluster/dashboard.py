@@ -4,6 +4,7 @@ import socket
 from dataclasses import dataclass
 
 from zerolab.errors import ZerolabError
+from zerolab.jobs.backends.cluster.rayjob import job_path
 from zerolab.jobs.submissions import Ref
 from zerolab.kube import Kube, is_ready, path_of
 from zerolab.plan.published import NAMESPACE
@@ -21,7 +22,7 @@ class Dashboard:
 
 
 def head_pod(kube: Kube, ref: Ref) -> str:
-    cluster = (kube.find(ref.job_path) or {}).get("status", {}).get("rayClusterName", "")
+    cluster = (kube.find(job_path(ref)) or {}).get("status", {}).get("rayClusterName", "")
     selector = f"ray.io/cluster={cluster},ray.io/node-type=head"
     heads = list(filter(is_ready, kube.items(path_of("pods", NAMESPACE), selector)))
     if not heads:

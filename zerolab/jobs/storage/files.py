@@ -1,22 +1,22 @@
-"""The files of a pod, through a session with `file_agent`."""
+"""Files in a pod or on this computer, both through the actions of `file_agent`."""
 
 import contextlib
 import json
 import posixpath
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
 from zerolab.errors import UsageError, ZerolabError
-from zerolab.jobs.connect import file_pod
-from zerolab.kube import Kube
+from zerolab.jobs.storage import file_agent
+from zerolab.jobs.storage.file_agent import Reply
 from zerolab.lab.stack import SHARED
 from zerolab.models.lock import is_shared
-from zerolab.plan.published import NAMESPACE
 
 CHUNK_BYTES = 4 * 2**20
-AGENT = Path(__file__).with_name("file_agent.py")
+AGENT = Path(file_agent.__file__)
 
 
 class Channel(Protocol):
@@ -42,16 +42,7 @@ def shared_path(written: str) -> str:
     return path
 
 
-def read_here(path: str) -> bytes:
-    """As `Files.tail`, for a file on this computer."""
-    return Path(path).read_bytes() if Path(path).is_file() else b""
-
-
-class Files:
-    def __init__(self, channel: Channel) -> None:
-        self._channel = channel
-        self._buffer = bytearray()
-
+class Files(ABC):
     def stat(self, path: str) -> Entry | None:
         entry = self.ask("stat", path=path)["entry"]
         return Entry(**entry) if entry else None
@@ -85,6 +76,27 @@ class Files:
             self.append(draft, text.encode())
 
     def ask(self, action: str, data: bytes | None = None, **request: object) -> dict[str, Any]:
+        reply = self._exchange(action, data, request)
+        if "error" in reply:
+            subject = request.get("target") or request.get("path") or request.get("name")
+            raise ZerolabError(f"{subject}: {reply['error']}")
+        return reply
+
+    @abstractmethod
+    def _exchange(self, action: str, data: bytes | None, request: dict[str, object]) -> Reply: ...
+
+
+class LocalFiles(Files):
+    def _exchange(self, action: str, data: bytes | None, request: dict[str, object]) -> Reply:
+        return file_agent.answer(action, request if data is None else {**request, "data": data})
+
+
+class PodFiles(Files):
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._buffer = bytearray()
+
+    def _exchange(self, action: str, data: bytes | None, request: dict[str, object]) -> Reply:
         if data is not None:
             request["bytes"] = len(data)
         self._channel.send(
@@ -97,14 +109,4 @@ class Files:
             self._buffer += self._channel.receive()
         reply["data"] = bytes(self._buffer[end:])
         self._buffer.clear()
-        if "error" in reply:
-            subject = request.get("target") or request.get("path") or request.get("name")
-            raise ZerolabError(f"{subject}: {reply['error']}")
         return reply
-
-
-@contextlib.contextmanager
-def open_files(kube: Kube, namespace: str = NAMESPACE, pod: str | None = None) -> Iterator[Files]:
-    command = ["python", "-c", AGENT.read_text("utf-8")]
-    with kube.execute(namespace, pod or file_pod(kube), command) as process:
-        yield Files(process)

@@ -2,7 +2,7 @@ import pytest
 from labs import plan_of
 
 from zerolab.errors import ZerolabError
-from zerolab.jobs import workdir
+from zerolab.jobs.storage import workdir
 from zerolab.lab.stack import Stack
 
 

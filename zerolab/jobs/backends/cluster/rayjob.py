@@ -1,7 +1,10 @@
 """The RayJob of one submission, with a Ray cluster of its own."""
 
 from zerolab import versions
-from zerolab.jobs.training_pod import HOME, Manifest, mount, training_pod
+from zerolab.jobs.backends.cluster.training_pod import HOME, Manifest, mount, training_pod
+from zerolab.jobs.backends.ray_settings import NO_METADATA_FILE, RAY_VARIABLES
+from zerolab.jobs.submissions import Ref
+from zerolab.kube import path_of
 from zerolab.lab.stack import SHARED
 from zerolab.plan import published
 from zerolab.plan.cluster.queue import PRIORITY_LABEL, QUEUE_LABEL
@@ -19,20 +22,6 @@ from zerolab.training.contract.spec import (
 
 RAYJOBS = "ray.io/v1/rayjobs"
 START_DEADLINE_S = 1800
-# Ray asks cloud metadata addresses where it runs, unless this file is in the home folder.
-NO_METADATA_FILE = "ray_bootstrap_config.yaml"
-RAY_VARIABLES = {
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_AUTH_SKIP_METRICS": "1",  # each job has its own token, which Prometheus cannot know
-    "RAY_DEDUP_LOGS": "0",
-    "RAY_COLOR_PREFIX": "0",
-    "RAY_TRAIN_ENABLE_PRINT_PATCH": "0",  # or every line of a rank is logged twice
-    # Large CPU tensors get huge pages. Without, page faults take most of a step on a CPU.
-    "THP_MEM_ALLOC_ENABLE": "1",
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-    "TOKENIZERS_PARALLELISM": "false",
-}
 
 _MAX_NAME = 47
 # A lost head takes one or more. It is the entrypoint that keeps to max_restarts.
@@ -46,6 +35,10 @@ _SERVER_PORTS = {"gcs-server": 6379, "dashboard": 8265, "serve": SERVE_PORT}
 
 def job_name(run: str, submission: str) -> str:
     return f"{run[: _MAX_NAME - len(submission) - 1].rstrip('-')}-{submission}"
+
+
+def job_path(ref: Ref) -> str:
+    return path_of(RAYJOBS, published.NAMESPACE, job_name(ref.run, ref.id))
 
 
 def _metadata(contract: Contract) -> Manifest:

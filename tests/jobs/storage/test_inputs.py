@@ -11,8 +11,8 @@ from huggingface_hub import constants
 from loopback import serving
 
 from zerolab.errors import ZerolabError
-from zerolab.jobs import inputs
-from zerolab.jobs.files import AGENT, Files
+from zerolab.jobs.storage import inputs
+from zerolab.jobs.storage.files import AGENT, PodFiles
 from zerolab.lab.stack import Stack
 
 
@@ -31,7 +31,7 @@ def place(stack, monkeypatch):
     command, pipe = [sys.executable, "-c", AGENT.read_text()], subprocess.PIPE
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, bufsize=0) as agent:
         channel = SimpleNamespace(send=agent.stdin.write, receive=lambda: agent.stdout.read(4096))
-        yield lambda **run: inputs.place(Files(channel), stack, run_spec(**run), lambda *_: None)
+        yield lambda **run: inputs.place(PodFiles(channel), stack, run_spec(**run), lambda *_: None)
 
 
 def test_here_files_are_used_where_they_are(stack):

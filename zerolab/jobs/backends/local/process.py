@@ -13,8 +13,9 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from zerolab.errors import UsageError
-from zerolab.jobs import inputs
-from zerolab.jobs.rayjob import NO_METADATA_FILE, RAY_VARIABLES
+from zerolab.jobs.backends.ray_settings import NO_METADATA_FILE, RAY_VARIABLES
+from zerolab.jobs.storage import inputs
+from zerolab.jobs.storage.files import LocalFiles
 from zerolab.jobs.submissions import RECENT_METRICS_BYTES, Ref, State, new_id, state_of
 from zerolab.lab.stack import Stack
 from zerolab.training.contract.folder import CONTRACT_FOLDER, METRICS_FILE, READY_FILE, RESULT_FILE
@@ -27,12 +28,8 @@ _STOP_S = 20
 _RUNNING = ".running"
 
 
-def runs_folder(stack: Stack, output: Path | None) -> Path:
-    return (output or stack.project / "runs").absolute()
-
-
 def has_ended(ref: Ref) -> bool:
-    """Also if it left no result, as after a power cut."""
+    """True also for a submission that left no result, as after a power cut."""
     try:
         with FileLock(Path(ref.folder, _RUNNING), timeout=0):
             return True
@@ -51,14 +48,14 @@ def require_extra(what: str) -> None:
 def prepare(
     stack: Stack,
     contract: Contract,
-    output: Path | None,
+    root: Path,
     trial: bool = False,
     resumes: Ref | None = None,
 ) -> Ref:
-    """Checks the run's inputs, and writes its contract to a new folder under `output`."""
+    """Checks the run's inputs, and writes its contract to a new folder under `root`."""
     require_extra("training")
-    ref = Ref(contract.run.name, new_id(), str(runs_folder(stack, output)))
-    paths = inputs.find_here(stack, contract.run, Path(ref.root))
+    ref = Ref(contract.run.name, new_id(), str(root))
+    paths = inputs.find_here(stack, contract.run, root)
     submission = Submission(
         id=ref.id,
         folder=ref.folder,
@@ -66,8 +63,7 @@ def prepare(
         resumes=resumes.folder if resumes else None,
         **paths,
     )
-    local = contract.with_run(submission=submission, pods=None, accelerator="auto")
-    local.write(Path(ref.folder, CONTRACT_FOLDER))
+    contract.with_run(submission=submission, pods=None).write(Path(ref.folder, CONTRACT_FOLDER))
     return ref
 
 
@@ -97,11 +93,13 @@ def run_here(ref: Ref) -> Generator[State, None, None]:
             while not _ends_within(process, _POLL_S):
                 if not (state := state_here(ref)).ended:
                     yield state
+                elif state.status == "stopped":  # by `zerolab stop --here`
+                    break
             error = f"the entrypoint ended with status {process.returncode}, and left no result"
             outcome = Result(status="failed", error=error)
         finally:
             if not (folder / RESULT_FILE).exists():
-                (folder / RESULT_FILE).write_text(outcome.model_dump_json())
+                write_result(ref, outcome)
             process.terminate()  # Ray takes down its own processes on this
             _ends_within(process, _STOP_S)
             with contextlib.suppress(ProcessLookupError):
@@ -112,19 +110,20 @@ def run_here(ref: Ref) -> Generator[State, None, None]:
 
 
 def state_here(ref: Ref) -> State:
-    result, metrics = (_tail(Path(ref.folder, name)) for name in (RESULT_FILE, METRICS_FILE))
-    if not result and Path(ref.folder, READY_FILE).exists():
+    files = LocalFiles()
+    result = files.tail(f"{ref.folder}/{RESULT_FILE}")
+    if not result and files.stat(f"{ref.folder}/{READY_FILE}"):
         return State(ref, "running", "serving", [])
-    return state_of(ref, result, metrics, "starting Ray and loading the model")
+    metrics = files.tail(f"{ref.folder}/{METRICS_FILE}", -RECENT_METRICS_BYTES)
+    try:
+        return state_of(ref, result, metrics, "starting Ray and loading the model")
+    except ValueError:
+        message = f"{ref.folder}/{RESULT_FILE} is damaged"
+        raise UsageError(message, "remove it to see the rest") from None
 
 
-def _tail(file: Path) -> bytes:
-    if not file.exists():
-        return b""
-    with file.open("rb") as stream:
-        if file.name == METRICS_FILE:
-            stream.seek(max(0, file.stat().st_size - RECENT_METRICS_BYTES))
-        return stream.read()
+def write_result(ref: Ref, result: Result) -> None:
+    LocalFiles().write(f"{ref.folder}/{RESULT_FILE}", result.model_dump_json())
 
 
 def _ends_within(process: "subprocess.Popen[bytes]", seconds: float) -> bool:

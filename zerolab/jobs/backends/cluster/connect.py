@@ -1,9 +1,12 @@
 """Finding a deployed lab's cluster, and the pods in it."""
 
+import contextlib
 import json
 import time
+from collections.abc import Iterator
 
 from zerolab.errors import UnreachableError
+from zerolab.jobs.storage.files import AGENT, Files, PodFiles
 from zerolab.kube import Kube, is_ready, path_of
 from zerolab.lab.access_file import find_access
 from zerolab.lab.reader import LAB_KEY, read_lab
@@ -57,3 +60,10 @@ def file_pod(kube: Kube) -> str:
         f"the pod {FILES_POD}, through which /shared is reached, is not running",
         "run `pulumi up`, then `zerolab verify`",
     )
+
+
+@contextlib.contextmanager
+def open_files(kube: Kube, namespace: str = NAMESPACE, pod: str | None = None) -> Iterator[Files]:
+    command = ["python", "-c", AGENT.read_text("utf-8")]
+    with kube.execute(namespace, pod or file_pod(kube), command) as process:
+        yield PodFiles(process)

@@ -6,7 +6,7 @@ import pytest
 
 from zerolab.checks import Check
 from zerolab.errors import UnreachableError
-from zerolab.jobs import submit
+from zerolab.jobs.backends.cluster import submit
 from zerolab.kube import ApiError
 from zerolab.verify import checks
 

@@ -8,9 +8,9 @@ from typing import Any, Literal
 
 from zerolab.cache import fingerprint
 from zerolab.errors import ZerolabError
-from zerolab.jobs.files import Files
-from zerolab.jobs.transfer import Progress, upload
-from zerolab.jobs.workdir import files_to_copy, find_workdir
+from zerolab.jobs.storage.files import Files
+from zerolab.jobs.storage.transfer import Progress, upload
+from zerolab.jobs.storage.workdir import files_to_copy, find_workdir
 from zerolab.lab.stack import SHARED, Stack
 from zerolab.models.lock import is_shared
 from zerolab.training.contract.spec import ModelSource, RunSpec
@@ -146,10 +146,6 @@ def _check_model(run: RunSpec, folder: str, names: list[str]) -> None:
         raise ZerolabError(
             f"{place} has no weights", "name its config.json to start from random ones"
         )
-
-
-def place_data(files: Files, stack: Stack, run: RunSpec, progress: Progress) -> str:
-    return _upload_data(files, _find_data(files, stack, run, "data"), progress)
 
 
 def _find_data(files: Files, stack: Stack, run: RunSpec, key: DataKey) -> str | Path:

@@ -99,19 +99,25 @@ def resolve(name: str) -> Reply:
     return {"address": socket.gethostbyname(name)}
 
 
+_ACTIONS: dict[str, Any] = {
+    action.__name__: action
+    for action in (stat, listing, read, draft, append, commit, sizes, remove, reaches, resolve)
+}
+
+
+def answer(action: str, request: dict[str, Any]) -> Reply:
+    try:
+        return dict(_ACTIONS[action](**request))
+    except OSError as error:
+        return {"error": error.strerror or str(error)}
+
+
 def serve() -> None:
-    actions: dict[str, Any] = {
-        action.__name__: action
-        for action in (stat, listing, read, draft, append, commit, sizes, remove, reaches, resolve)
-    }
     while (line := sys.stdin.buffer.readline()).endswith(b"\n"):
         request = json.loads(line)
         if "bytes" in request:
             request["data"] = sys.stdin.buffer.read(request.pop("bytes"))
-        try:
-            reply = actions[request.pop("action")](**request)
-        except OSError as error:
-            reply = {"error": error.strerror or str(error)}
+        reply = answer(request.pop("action"), request)
         data = reply.pop("data", b"")
         sys.stdout.buffer.write(json.dumps({**reply, "bytes": len(data)}).encode() + b"\n" + data)
         sys.stdout.buffer.flush()

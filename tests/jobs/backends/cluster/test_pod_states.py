@@ -1,4 +1,4 @@
-from zerolab.jobs.pod_states import trouble, why_failed
+from zerolab.jobs.backends.cluster.pod_states import trouble, why_failed
 
 PULL = 'Back-off pulling image "example.org/ray:1"'
 

@@ -4,7 +4,7 @@ import pytest
 from kubernetes.utils import parse_quantity
 from labs import ROOT, edited, example, plan_of
 
-from zerolab.jobs.rayjob import job_name, ray_job
+from zerolab.jobs.backends.cluster.rayjob import job_name, ray_job
 from zerolab.jobs.submissions import new_id
 from zerolab.plan.published import config_maps
 from zerolab.training.contract.spec import Submission
@@ -64,7 +64,7 @@ def test_only_the_workers_of_a_run_that_swaps_get_the_scratch_disk(tmp_path, off
     job = ray_job(planned.contract.with_run(submission=submission), plan.runtime)
     cluster = job["spec"]["rayClusterSpec"]
     assert ("'claimName': 'scratch'" in str(cluster["workerGroupSpecs"])) == (offload == "nvme")
-    assert "scratch" not in str(cluster["headGroupSpec"])
+    assert "'scratch'" not in str(cluster["headGroupSpec"])
 
 
 def test_the_code_that_pods_mount_is_the_whole_package(tmp_path):

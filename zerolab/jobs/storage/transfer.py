@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from zerolab.errors import UsageError, ZerolabError
-from zerolab.jobs.files import CHUNK_BYTES, Entry, Files, shared_path
+from zerolab.jobs.storage.files import CHUNK_BYTES, Entry, Files, shared_path
 
 Progress = Callable[[str, int, int], None]
 """Takes what is being copied, the bytes done and the bytes in all."""

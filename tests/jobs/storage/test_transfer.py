@@ -6,8 +6,8 @@ import pytest
 from local_files import local_files
 
 from zerolab.errors import ZerolabError
-from zerolab.jobs import transfer
-from zerolab.jobs.files import CHUNK_BYTES, shared_path
+from zerolab.jobs.storage import transfer
+from zerolab.jobs.storage.files import CHUNK_BYTES, shared_path
 
 LARGE = random.Random(0).randbytes(2 * CHUNK_BYTES + 5)
 

@@ -12,8 +12,8 @@ from decimal import Decimal
 from kubernetes.utils import parse_quantity
 
 from zerolab.errors import UsageError
-from zerolab.jobs.queue import containers, is_active, is_held, workload_path
-from zerolab.jobs.rayjob import RAYJOBS
+from zerolab.jobs.backends.cluster.queue import containers, is_active, is_held, workload_path
+from zerolab.jobs.backends.cluster.rayjob import RAYJOBS
 from zerolab.kube import ApiError, Kube, Object, path_of
 from zerolab.lab.problems import suggest
 from zerolab.plan.cluster.resources import GPU

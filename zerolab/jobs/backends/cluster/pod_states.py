@@ -2,7 +2,7 @@
 
 import re
 
-from zerolab.jobs.rayjob import START_DEADLINE_S
+from zerolab.jobs.backends.cluster.rayjob import START_DEADLINE_S
 from zerolab.kube import Kube, Object, condition, container_statuses, path_of, why_waiting
 from zerolab.lab.units import format_duration
 from zerolab.plan.published import NAMESPACE

@@ -5,7 +5,7 @@ import certifi
 import yaml
 
 from zerolab.components.remote.tunnel import through_jump_host
-from zerolab.jobs.access import member_kubeconfig
+from zerolab.jobs.backends.cluster.access import member_kubeconfig
 from zerolab.kube import Kube, Server
 
 

@@ -3,20 +3,19 @@
 import logging
 import time
 from collections.abc import Iterator
-from dataclasses import replace
 
 from kubernetes.utils import parse_quantity
 
 from zerolab.errors import UnreachableError, ZerolabError
-from zerolab.jobs import inputs, maintenance
-from zerolab.jobs.connect import whoami
-from zerolab.jobs.files import open_files
-from zerolab.jobs.queue import is_active
-from zerolab.jobs.rayjob import RAYJOBS, contract_map, ray_job
-from zerolab.jobs.submissions import Ref, State, look, new_id, ref_of, remove_old_jobs
-from zerolab.jobs.transfer import Progress
+from zerolab.jobs.backends.cluster import maintenance
+from zerolab.jobs.backends.cluster.connect import open_files, whoami
+from zerolab.jobs.backends.cluster.queue import is_active
+from zerolab.jobs.backends.cluster.rayjob import RAYJOBS, contract_map, job_path, ray_job
+from zerolab.jobs.backends.cluster.states import look, ref_of, remove_old_jobs
+from zerolab.jobs.storage import inputs
+from zerolab.jobs.storage.transfer import Progress
+from zerolab.jobs.submissions import Ref, State, new_id
 from zerolab.kube import ApiError, Kube, is_ready, path_of
-from zerolab.lab.schema import Priority
 from zerolab.lab.stack import Stack
 from zerolab.plan import published
 from zerolab.plan.cluster.queue import QUEUE_LABEL, queue_of
@@ -35,24 +34,12 @@ _RECONNECT_S = 120
 _RELEASE_S = 90
 
 
-def submit(
-    kube: Kube,
-    stack: Stack,
-    plan: Plan,
-    name: str,
-    progress: Progress,
-    trial: RunPlan | None = None,
-    resumes: Ref | None = None,
-    priority: Priority | None = None,
-) -> Ref:
-    """`trial` is a variant of that run, which is submitted in its place, only to be timed."""
-    run = trial or plan.runs[name]
-    if priority:
-        run = replace(run, contract=run.contract.with_run(priority=priority))
+def check_deployed(kube: Kube, stack: Stack, plan: Plan, name: str) -> None:
+    """Raises unless the cluster has a run of the lab file as it is planned, and its GPUs."""
     _check_published(kube, stack, plan, name)
-    assert run.total
-    require_gpus(kube, run.total.gpus)
-    return submit_run(kube, stack, run, read_limits(kube), progress, resumes, bool(trial))
+    total = plan.runs[name].total
+    assert total
+    require_gpus(kube, total.gpus)
 
 
 def read_limits(kube: Kube) -> Limits:
@@ -107,7 +94,7 @@ def submit_run(
     try:
         kube.call("POST", path_of("configmaps", NAMESPACE), contract_map(contract, presets, job))
     except BaseException:
-        kube.find(ref.job_path, "DELETE", propagationPolicy="Background")
+        kube.find(job_path(ref), "DELETE", propagationPolicy="Background")
         raise
     return ref
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from kubernetes.utils import parse_quantity
 
-from zerolab.jobs.rayjob import RAYJOBS
+from zerolab.jobs.backends.cluster.rayjob import RAYJOBS
 from zerolab.kube import Kube, Object, condition, path_of
 from zerolab.plan import published
 from zerolab.plan.cluster.queue import (

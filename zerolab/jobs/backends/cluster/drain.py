@@ -5,10 +5,11 @@ import time
 from collections.abc import Callable, Collection, Iterator
 
 from zerolab.errors import ZerolabError
-from zerolab.jobs import maintenance
-from zerolab.jobs.files import Files, open_files
-from zerolab.jobs.queue import is_held
-from zerolab.jobs.submissions import ref_of
+from zerolab.jobs.backends.cluster import maintenance
+from zerolab.jobs.backends.cluster.connect import open_files
+from zerolab.jobs.backends.cluster.queue import is_held
+from zerolab.jobs.backends.cluster.states import ref_of
+from zerolab.jobs.storage.files import Files
 from zerolab.kube import Kube, Object, is_ready, path_of
 from zerolab.lab.units import format_duration
 from zerolab.plan.published import NAMESPACE, PAUSES_ANNOTATION, USER_LABEL

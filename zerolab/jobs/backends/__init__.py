@@ -1,0 +1,1 @@
+"""Where jobs run: on a lab's cluster, or on this computer."""

@@ -1,0 +1,1 @@
+"""Jobs on a lab: RayJobs, the queue, and nodes in maintenance."""

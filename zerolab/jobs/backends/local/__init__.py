@@ -1,0 +1,1 @@
+"""Jobs on this computer, for `--here`."""

@@ -1,0 +1,114 @@
+"""A run that is planned and can be started, from a lab file or a run file, on a lab or here."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from zerolab.computer import inspect_computer
+from zerolab.errors import UsageError, ZerolabError
+from zerolab.jobs.backends.cluster import connect, submit
+from zerolab.jobs.backends.local import process
+from zerolab.jobs.storage.transfer import Progress
+from zerolab.jobs.submissions import Ref
+from zerolab.jobs.target import Target
+from zerolab.lab.access_file import find_access
+from zerolab.lab.problems import suggest
+from zerolab.lab.run_file import RunFile
+from zerolab.lab.schema import Priority
+from zerolab.lab.stack import Stack, find_stack, stack_named
+from zerolab.plan.fit.runs import RunPlan
+from zerolab.plan.load import load_plan
+from zerolab.plan.planner import Plan
+from zerolab.plan.run_file import load_run, load_run_here
+
+
+@dataclass(frozen=True)
+class PlannedRun:
+    target: Target
+    file: Stack
+    """Where the run is written. Its relative paths start there."""
+    run: RunPlan
+    notes: list[str]
+    lab_plan: Plan | None = None
+    """The plan of the lab file that has the run."""
+
+    def start(
+        self, progress: Progress, resumes: Ref | None = None, trial: RunPlan | None = None
+    ) -> Ref:
+        """`trial` is a variant that is submitted in the run's place, only to be timed.
+
+        On this computer, nothing runs before `process.run_here`.
+        """
+        run, target = trial or self.run, self.target
+        if target.lab is None:
+            # A lab file's run was planned for the lab's cards, which this computer may lack.
+            contract = run.contract.with_run(accelerator="auto") if self.lab_plan else run.contract
+            return process.prepare(self.file, contract, target.runs_folder, bool(trial), resumes)
+        if self.lab_plan:
+            submit.check_deployed(target.kube, self.file, self.lab_plan, target.run)
+        limits = submit.read_limits(target.kube)
+        return submit.submit_run(
+            target.kube, self.file, run, limits, progress, resumes, bool(trial)
+        )
+
+    @contextlib.contextmanager
+    def naming_own_keys(self) -> Iterator[None]:
+        """Checks name keys as a lab file has them, under `runs.<name>`."""
+        try:
+            yield
+        except ZerolabError as error:
+            if self.lab_plan:
+                raise
+            path = f"runs.{self.run.contract.run.name}"
+            texts = (error.message, error.fix)
+            refusal = ZerolabError(
+                *(
+                    t.replace(f"{path}.", "").replace(f"{path} ", f"{self.file.label} ")
+                    for t in texts
+                )
+            )
+            refusal.exit_code = error.exit_code
+            raise refusal from None
+
+
+def plan_target(target: Target, priority: Priority | None = None) -> PlannedRun:
+    file, options = target.file, {"priority": priority} if priority else {}
+    if isinstance(file, RunFile):
+        if target.run != file.read()[0]:
+            raise UsageError(
+                f"{file.label} is a run file, so no run follows it", f"remove {target.run}"
+            )
+        if target.lab is None:
+            return PlannedRun(target, file, *load_run_here(file, inspect_computer()))
+        limits, user = submit.read_limits(target.kube), connect.whoami(target.kube)
+        return PlannedRun(target, file, *load_run(file, limits, user, options))
+    stack = file or _own_stack(target)
+    plan = _plan_with(stack, target.run)
+    run = plan.runs[target.run]
+    return PlannedRun(
+        target, stack, replace(run, contract=run.contract.with_run(**options)), [], plan
+    )
+
+
+def _own_stack(target: Target) -> Stack:
+    if target.lab is None:
+        raise UsageError(
+            f"{target.run} is neither a run file nor a stack",
+            "give a file like run.yaml, with `model:` and `data:` in it, or a stack and its run",
+        )
+    if not stack_named(target.lab).file.is_file() and find_access(target.lab):
+        raise UsageError(
+            "`train` submits a run of the lab file, which only the administrator has",
+            "write your run in a file of its own, and use `zerolab submit FILE`",
+        )
+    return find_stack(target.lab)
+
+
+def _plan_with(stack: Stack, run: str) -> Plan:
+    plan = load_plan(stack)
+    if run in plan.lab.runs and run not in plan.runs:
+        raise ZerolabError(f"{run} is parked", f"remove `enabled: false` from runs.{run}")
+    if run not in plan.runs:
+        fix = suggest(run, plan.runs) if plan.runs else "add it under `runs:`"
+        raise UsageError(f"{stack.label} has no run {run}", fix)
+    return plan

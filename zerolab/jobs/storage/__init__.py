@@ -1,0 +1,1 @@
+"""Files on /shared or on this computer, and putting a job's inputs there."""
