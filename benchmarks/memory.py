@@ -1,8 +1,8 @@
 """The memory model's error on measured GPU runs, beside that of DeepSpeed's own estimator.
 
-Usage: python benchmarks/memory.py FOLDER [--rows]
+Usage: python benchmarks/memory.py [FOLDER] [--rows]
 
-FOLDER holds measured.csv, zero3-lora.csv and models/<model>.json. docs/memory.md has the columns.
+FOLDER is laid out like gpu-memory/, the default. docs/memory.md has the method and the columns.
 """
 
 import argparse
@@ -105,7 +105,9 @@ def _summary(title: str, errors: list[float]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
+    parser.add_argument(
+        "folder", type=Path, nargs="?", default=Path(__file__).with_name("gpu-memory")
+    )
     parser.add_argument("--rows", action="store_true", help="also print every run")
     arguments = parser.parse_args()
     runs, lora = (

@@ -1,4 +1,4 @@
-"""Measurements and published configs that lie beside the repository, if they do."""
+"""Models' configs, and where the published ones lie beside the repository, if they do."""
 
 import csv
 
@@ -9,8 +9,8 @@ DATA = ROOT.parent / "shared/data"
 needs_data = pytest.mark.skipif(not DATA.is_dir(), reason=f"there is no {DATA}")
 
 
-def rows_of(name, delimiter=","):
-    with (DATA / name).open() as stream:
+def rows_of(file, delimiter=","):
+    with file.open() as stream:
         return list(csv.DictReader(stream, delimiter=delimiter))
 
 

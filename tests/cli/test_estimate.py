@@ -2,11 +2,13 @@ import json
 import statistics
 
 import pytest
-from memory_data import DATA, LLAMA_7B, needs_data, rows_of
+from labs import ROOT
+from memory_data import LLAMA_7B, rows_of
 from typer.testing import CliRunner
 
 from zerolab.cli.main import app
 
+MEASURED = ROOT / "benchmarks/gpu-memory"
 SMALL = "--gpus 4 --stage 2 --micro-batch 1 --sequence-length 512"
 
 
@@ -25,15 +27,14 @@ def report_for(row):
     keys = ("gpus", "stage", "offload", "micro_batch", "sequence_length", "accumulation")
     options = [f"--{key} {row[key]}" for key in (*keys, "lora_rank", "bucket_size") if row[key]]
     options += [f"--{key}" for key in ("checkpointing", "fused_loss") if row[key] == "1"]
-    model = DATA / f"gpu-memory/models/{row['model']}.json"
+    model = MEASURED / f"models/{row['model']}.json"
     return json.loads(estimate(model, " ".join(options).replace("_", "-") + " --json").stdout)
 
 
-@needs_data
 @pytest.mark.parametrize("file", ["measured.csv", "zero3-lora.csv"])
 def test_measured_runs_are_predicted_and_never_need_more_than_is_required(file):
     errors = []
-    for row in rows_of(f"gpu-memory/{file}"):
+    for row in rows_of(MEASURED / file):
         report = report_for(row)
         gpu, host = float(row["gpu_allocated_gib"]), float(row["host_gib_per_rank"])
         errors.append(abs(report["gpu_allocated_gib"] / gpu - 1))

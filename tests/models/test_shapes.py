@@ -30,7 +30,7 @@ def lab_with(model):
 
 @needs_data
 def test_published_models_have_the_parameters_that_transformers_counted():
-    rows = rows_of("model-configs/SOURCES.tsv", "\t")
+    rows = rows_of(DATA / "model-configs/SOURCES.tsv", "\t")
     assert len(rows) >= 14
     for row in rows:
         shape = resolve_model(str(DATA / "model-configs" / row["file"])).shape
