@@ -18,6 +18,7 @@ from zerolab.lab.units import GIB
 from zerolab.models.lock import resolve_model
 from zerolab.plan.memory import Setting, estimate
 from zerolab.training.contract.folder import CONTRACT_FOLDER, MEMORY_FILE
+from zerolab.training.contract.jobs import Train
 from zerolab.training.contract.results import Memory
 from zerolab.training.contract.spec import Contract
 
@@ -50,7 +51,7 @@ def check(name: str, job: Job, folder: Path) -> bool:
     except RuntimeError as error:
         print(f"{name}: failed: {error}", flush=True)
         return False
-    contract = Contract.read(submission / CONTRACT_FOLDER)
+    contract = Contract.read(submission / CONTRACT_FOLDER).of_kind(Train)
     run, shape = contract.run, resolve_model(str(contract.submission.model_path)).shape
     assert shape
     setting = Setting.from_ds_config(

@@ -23,7 +23,7 @@ from pathlib import Path
 import aiohttp
 import psutil
 
-from zerolab.training.contract.spec import ModelSource
+from zerolab.training.contract.records import ModelSource
 from zerolab.training.model import download
 
 ROOT = Path(__file__).parent.parent

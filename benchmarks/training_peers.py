@@ -17,7 +17,8 @@ from accelerate import DistributedType, PartialState  # type: ignore[import-unty
 from transformers.utils import is_flash_attn_2_available
 
 from zerolab.training.contract.folder import CONTRACT_FOLDER
-from zerolab.training.contract.spec import Contract
+from zerolab.training.contract.jobs import Train
+from zerolab.training.contract.spec import Contract, TrainContract
 from zerolab.training.data.sampler import Sampler
 from zerolab.training.data.token_files import Row
 from zerolab.training.engine import fast_paths
@@ -44,7 +45,9 @@ def padded(rows: list[dict[str, list[int]]]) -> dict[str, torch.Tensor]:
     return {"input_ids": labels.clamp(min=0), "attention_mask": labels >= 0, "labels": labels}
 
 
-def trainer(peer: str, contract: Contract, model: Any, batches: Batches, clock: Clock) -> float:
+def trainer(
+    peer: str, contract: TrainContract, model: Any, batches: Batches, clock: Clock
+) -> float:
     config, packs = dict(contract.ds_config), "packing" in peer
     rates = config.pop("optimizer")["params"]
     if os.environ["DS_ACCELERATOR"] == "cpu":
@@ -82,7 +85,7 @@ def trainer(peer: str, contract: Contract, model: Any, batches: Batches, clock: 
     return loss.item() / contract.run.workers
 
 
-def bare(peer: str, contract: Contract, model: Any, batches: Batches, clock: Clock) -> float:
+def bare(peer: str, contract: TrainContract, model: Any, batches: Batches, clock: Clock) -> float:
     """Every pass is on the device before the clock starts, and nothing is logged."""
     run, rank = contract.run, torch.distributed.get_rank()
     config = {**contract.ds_config, "timers": {"throughput": {"enabled": False}}}
@@ -122,7 +125,8 @@ def bare(peer: str, contract: Contract, model: Any, batches: Batches, clock: Clo
 
 
 def main(peer: str, submission: Path, result: Path) -> None:
-    contract, rank = Contract.read(submission / CONTRACT_FOLDER), int(os.environ["RANK"])
+    contract = Contract.read(submission / CONTRACT_FOLDER).of_kind(Train)
+    rank = int(os.environ["RANK"])
     backend = "nccl" if os.environ["DS_ACCELERATOR"] == "cuda" else "gloo"
     if backend == "nccl":
         torch.cuda.set_device(rank)

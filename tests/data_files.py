@@ -5,7 +5,8 @@ import io
 import itertools
 import json
 
-from zerolab.training.contract.spec import Contract, RunSpec
+from zerolab.training.contract.jobs import Train
+from zerolab.training.contract.spec import Contract
 
 CHATML = (
     "{{ bos_token }}{% for m in messages %}<|{{ m.role }}|>\n{{ m.content }}<|eot|>\n{% endfor %}"
@@ -40,7 +41,7 @@ def run_spec(**changes):
         "accelerator": "cpu", "sequence_length": 512, "epochs": 1, "steps": None, "seed": 0,
         "checkpoint_steps": 1, "pods": None,
     }  # fmt: skip
-    return RunSpec(**run | changes)
+    return Train(**run | changes)
 
 
 def contract_for(folder, data, eval_data=None, resumes=None, **run):

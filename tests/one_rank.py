@@ -5,7 +5,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from zerolab.training.contract.spec import RunSpec
+from zerolab.training.contract.jobs import Train
 from zerolab.training.data.token_files import Row
 from zerolab.training.engine import fast_paths
 from zerolab.training.engine.batching import lay_out
@@ -35,7 +35,7 @@ class Engine(torch.nn.Module):
         shape = AutoConfig.for_model(family, **_SIZES | {"initializer_range": 0.1} | config)
         self.module = AutoModelForCausalLM.from_config(shape)
         self.expected = self.outcome(lambda: sum(map(self.loss_alone, ROWS)))
-        run = RunSpec.model_construct(sequence_length=24)
+        run = Train.model_construct(sequence_length=24)
         self.objective = fast_paths.choose(self, run)
 
     def zero_optimization_stage(self):

@@ -8,7 +8,7 @@ from pathlib import Path
 from labs import plan_of, write_rows, write_tiny_model
 from reference import SETTINGS
 
-from zerolab.training.contract.spec import Submission
+from zerolab.training.contract.records import Submission
 
 _RANK = Path(__file__).parent / "training/resumed_ranks.py"
 

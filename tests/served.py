@@ -15,7 +15,7 @@ import uvicorn
 from lab_project import kill
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from zerolab.training.contract.spec import Serving, key_digest
+from zerolab.training.contract.serving import Serving, key_digest
 from zerolab.training.serve.server import open_server
 
 KEY = "the-key"

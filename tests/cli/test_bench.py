@@ -29,15 +29,17 @@ class Lab:
         self.folder, self.contracts, self.endings, self.deleted = folder, [], {}, []
         self.raises = []
 
-    def submit(self, kube, stack, trial, *_):
-        contract, ref = trial.contract, Ref(trial.contract.run.name, f"id-{len(self.contracts)}")
+    def submit(self, kube, stack, contract, *_):
+        ref = Ref(contract.run.name, f"id-{len(self.contracts)}")
         ending = next((v for k, v in self.endings.items() if trial_name(RUN, k) == ref.run), None)
         if isinstance(ending, Exception):
             raise ending
         self.contracts.append(contract)
         folder, steps = self.folder / "runs" / ref.run / ref.id, contract.run.steps
         contract.write(folder / "contract")
-        seconds = [50.0, 50.0] + [1.0 + trial.zero.stage] * (steps - 2)
+        seconds = [50.0, 50.0] + [1.0 + contract.ds_config["zero_optimization"]["stage"]] * (
+            steps - 2
+        )
         lines = [step_line(n, steps, (s, s)) for n, s in enumerate(seconds, 1)]
         write_lines(folder / "metrics.jsonl", lines)
         write_memory(folder, contract, steps)

@@ -113,11 +113,7 @@ def test_an_error_and_a_files_name_stay_text(folder, contract):
     assert "No step has finished." in page.text
 
 
-def test_a_submission_of_the_first_release_by_its_folder(tmp_path, folder):
-    run = json.loads((folder / "contract/run.json").read_text())
-    keys = "format_version name model data workers accelerator sequence_length epochs steps seed"
-    released = {key: run[key] for key in [*keys.split(), "checkpoint_steps", "pods"]}
-    (folder / "contract/run.json").write_text(json.dumps(released))
+def test_a_submission_by_its_folder(tmp_path, folder):
     line = {"total_steps": 1, "loss": 2.5, "tokens": 80, "seconds": 2, "tokens_per_s": 40}
     write_lines(folder / "metrics.jsonl", [{"step": 1, **line}])
     write_result(folder, "stopped")
@@ -125,7 +121,6 @@ def test_a_submission_of_the_first_release_by_its_folder(tmp_path, folder):
     figures, page = report(moved, "--here", "--output", "old.html")
     assert (figures["status"], figures["tokens_per_s"], figures["memory"]) == ("stopped", 40, None)
     assert "did not record each rank's time" in page.text
-    assert "Packing" not in page.text
     assert (tmp_path / "old.html").exists()
 
 
@@ -145,7 +140,7 @@ def test_what_is_damaged_is_named_and_the_rest_is_shown(folder):
     lines = [step_line(1), step_line(2, loss=float("nan")), step_line(3, loss=None)]
     write_lines(folder / "metrics.jsonl", lines)
     (folder / "memory.json").write_text("{")
-    (folder / "contract/run.json").write_text('{"format_version": 2}')
+    (folder / "contract/run.json").write_text('{"format_version": 3}')
     figures, page = report("--here")
     assert (figures["steps"], len(figures["notes"])) == (3, 3)
     assert "metrics.jsonl: 1 line(s) cannot be read, from line 2." in page.text

@@ -64,8 +64,8 @@ def test_a_gated_or_missing_model_is_a_problem(tmp_path, model, words):
 def test_the_labs_cache_gets_one_copy_of_the_weights(tmp_path):
     script = (
         "import pathlib, sys; from zerolab.training.model import download;"
-        "from zerolab.training.contract import spec;"
-        f"model = spec.ModelSource(name='acme/open', kind='hub', revision='{COMMIT}');"
+        "from zerolab.training.contract import records;"
+        f"model = records.ModelSource(name='acme/open', kind='hub', revision='{COMMIT}');"
         "download.download_once(model, pathlib.Path(sys.argv[1]))"
     )
     with serving(hub) as url:

@@ -91,7 +91,7 @@ def test_a_file_that_is_not_one_run_is_refused(load, text):
     ["[--lr, 1e-4, 1.10, true, 'a b', $(c)]", "--lr 1e-4 1.10 true 'a b' $(c)"],
 )
 def test_arguments_stay_as_they_were_typed(load, written):
-    script = load(f"script: a.py\nargs: {written}\n").contract.run.script
+    script = load(f"script: a.py\nargs: {written}\n").contract.run.code
     assert script.args == ("--lr", "1e-4", "1.10", "true", "a b", "$(c)")
 
 

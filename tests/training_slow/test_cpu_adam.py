@@ -12,7 +12,7 @@ from labs import plan_of, write_rows, write_tiny_model
 from reference import SETTINGS, losses_in, train_plainly
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from zerolab.training.contract.spec import Submission
+from zerolab.training.contract.records import Submission
 
 ZEROS = {
     "stage2": {"stage": 2, "offload": "optimizer"},

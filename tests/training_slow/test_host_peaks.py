@@ -14,7 +14,8 @@ import torch
 from labs import plan_of, write_rows, write_tiny_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from zerolab.training.contract.spec import Lora, Submission
+from zerolab.training.contract.records import Submission
+from zerolab.training.contract.settings import Lora
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 

@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from zerolab.jobs.backends.local import process
 from zerolab.lab.stack import find_stack
-from zerolab.training.contract.spec import Lora
+from zerolab.training.contract.settings import Lora
 
 
 def prepared(folder, **changes):

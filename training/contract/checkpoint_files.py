@@ -8,7 +8,7 @@ import uuid
 from pathlib import Path
 
 from zerolab.training.contract.folder import CHECKPOINT_FOLDER
-from zerolab.training.contract.spec import Submission
+from zerolab.training.contract.records import Submission
 
 COMPLETE = "complete"
 """Lists the size of each file."""

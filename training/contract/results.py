@@ -3,7 +3,7 @@
 from typing import Literal
 
 from zerolab.training.contract.folder import MODEL_FOLDER
-from zerolab.training.contract.spec import Peaks, Record
+from zerolab.training.contract.records import Peaks, Record
 
 
 class RankMemory(Record):

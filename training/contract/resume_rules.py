@@ -3,19 +3,19 @@
 from typing import Any
 
 from zerolab.training.contract.scratch import swaps
-from zerolab.training.contract.spec import Contract
+from zerolab.training.contract.spec import TrainContract
 from zerolab.training.errors import RunError
 
 OR_AFRESH = "or train without --resume"
 
 
-def layout(contract: Contract) -> object:
+def layout(contract: TrainContract) -> object:
     """If this is the same, so is the way in which the state is split."""
     config = contract.ds_config
     return contract.run.workers, _zero(contract), _precision(contract), config.get("data_types")
 
 
-def refusals(old: Contract, new: Contract) -> list[str]:
+def refusals(old: TrainContract, new: TrainContract) -> list[str]:
     """Why `new` cannot go on from a checkpoint of `old`, each with the way out."""
     before, now = _fixed(old), _fixed(new)
     stages = {_zero(contract).get("stage", 0) for contract in (old, new)}
@@ -36,7 +36,7 @@ def refusals(old: Contract, new: Contract) -> list[str]:
     ]
 
 
-def check(old: Contract, new: Contract) -> None:
+def check(old: TrainContract, new: TrainContract) -> None:
     if found := refusals(old, new):
         raise RunError(
             f"{old.submission.id} cannot be resumed: {'; '.join(found)}. "
@@ -44,17 +44,17 @@ def check(old: Contract, new: Contract) -> None:
         )
 
 
-def _zero(contract: Contract) -> dict[str, Any]:
+def _zero(contract: TrainContract) -> dict[str, Any]:
     block: dict[str, Any] = contract.ds_config.get("zero_optimization", {})
     return block
 
 
-def _precision(contract: Contract) -> str:
+def _precision(contract: TrainContract) -> str:
     enabled = (key for key in ("bf16", "fp16") if contract.ds_config.get(key, {}).get("enabled"))
     return next(enabled, "fp32")
 
 
-def _fixed(contract: Contract) -> dict[str, object]:
+def _fixed(contract: TrainContract) -> dict[str, object]:
     """What decides the rows of each step, or the tensors that a checkpoint has."""
     run, lora = contract.run, contract.run.lora
     optimizer = (contract.ds_config.get("optimizer") or {}).get("type") or "Adam"
@@ -65,7 +65,7 @@ def _fixed(contract: Contract) -> dict[str, object]:
         "seed": run.seed,
         "eval_fraction": run.eval_fraction,
         "lora.rank": lora and lora.rank,
-        "lora.alpha": lora and lora.alpha,
+        "lora.alpha": lora and lora.effective_alpha,
         "lora.target_modules": sorted(lora.target_modules if lora else ()),
         "the optimizer": optimizer.lower().removesuffix("w"),
     }

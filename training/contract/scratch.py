@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from zerolab.training.contract.spec import SCRATCH_PATH, Contract
+from zerolab.training.contract.spec import SCRATCH_PATH, Contract, TrainContract
 from zerolab.training.errors import RunError
 
 _PREFIX = ".zerolab-swap-"
@@ -31,7 +31,7 @@ def swap_folder(contract: Contract) -> Path | None:
 
 
 @contextlib.contextmanager
-def swapping(contract: Contract) -> Iterator[Contract]:
+def swapping(contract: TrainContract) -> Iterator[TrainContract]:
     """The contract with `nvme_path` set to the submission's folder, which the last rank removes."""
     if (folder := swap_folder(contract)) is None:
         yield contract

@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from zerolab.training.contract.spec import DataFormat
+from zerolab.training.contract.settings import DataFormat
 
 Record = dict[str, Any]
 

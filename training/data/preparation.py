@@ -9,7 +9,10 @@ from typing import Any, Self
 
 from pydantic import BaseModel
 
-from zerolab.training.contract.spec import Contract, DataFormat, RunSpec, Submission
+from zerolab.training.contract.jobs import Train
+from zerolab.training.contract.records import Submission
+from zerolab.training.contract.settings import DataFormat
+from zerolab.training.contract.spec import TrainContract
 from zerolab.training.data.encoding import Encoder
 from zerolab.training.data.readers import Records
 from zerolab.training.data.sources import Source, source_of
@@ -37,7 +40,7 @@ class Prepared(BaseModel):
         return cls.model_validate_json((folder / _PREPARED_FILE).read_bytes())
 
 
-def prepare(contract: Contract, source: Path) -> Path:
+def prepare(contract: TrainContract, source: Path) -> Path:
     """Tokenises the run's data, once. `source` is the model. Returns the folder for `Sampler`."""
     from transformers import AutoTokenizer
 
@@ -79,7 +82,7 @@ def _earlier_commits(submission: Submission) -> dict[str, str]:
     return {}
 
 
-def _entry(source: Source, tokenizer: Any, run: RunSpec, cache: Path, held_out: bool) -> Path:
+def _entry(source: Source, tokenizer: Any, run: Train, cache: Path, held_out: bool) -> Path:
     def fill(draft: Path) -> None:
         print(f"tokenising {source.name}", flush=True)
         with tempfile.TemporaryDirectory(dir=draft.parent, ignore_cleanup_errors=True) as scratch:
@@ -158,7 +161,7 @@ def digest(folder: Path) -> str:
     return Prepared.read(folder).digest
 
 
-def held_out_count(rows: int, run: RunSpec) -> int:
+def held_out_count(rows: int, run: Train) -> int:
     if not run.eval_fraction:
         return 0
     if rows < 2:

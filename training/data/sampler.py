@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from zerolab.training.contract.spec import RunSpec
+from zerolab.training.contract.jobs import Train
 from zerolab.training.data.preparation import Prepared, held_out_count
 from zerolab.training.data.token_files import Row as Row
 from zerolab.training.data.token_files import Rows
@@ -25,7 +25,7 @@ def _shuffled(count: int, seed: Any) -> NDArray[Any]:
 class Sampler:
     """The order depends on the seed, and never on how a batch is split over ranks."""
 
-    def __init__(self, folder: Path, run: RunSpec, global_batch: int) -> None:
+    def __init__(self, folder: Path, run: Train, global_batch: int) -> None:
         prepared = Prepared.read(folder)
         trained = prepared.trained
         self._rows = Rows(trained)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from zerolab.training.contract.spec import RunSpec
+from zerolab.training.contract.jobs import Train
 from zerolab.training.data import arrow_readers
 from zerolab.training.data.hub_names import hub_name
 from zerolab.training.data.readers import Records, read_records
@@ -47,7 +47,7 @@ def _state(file: Path) -> tuple[int, int]:
     return status.st_size, status.st_mtime_ns
 
 
-def source_of(path: str, run: RunSpec, held_out: bool, commits: dict[str, str]) -> Source:
+def source_of(path: str, run: Train, held_out: bool, commits: dict[str, str]) -> Source:
     """`commits` has those that this run has read before, by name, and gains any new one."""
     if not (name := hub_name(path)):
         return file_source(Path(path))

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from zerolab.training.contract.spec import JSON_LINES_SUFFIXES, DataFormat
+from zerolab.training.contract.settings import DataFormat
+from zerolab.training.contract.spec import JSON_LINES_SUFFIXES
 from zerolab.training.data.formats import (
     BadRowError,
     EmptyRowError,

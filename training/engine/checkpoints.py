@@ -14,8 +14,9 @@ import torch
 
 from zerolab.training.contract import checkpoint_files, pausing
 from zerolab.training.contract.folder import CHECKPOINT_FOLDER, CONTRACT_FOLDER
+from zerolab.training.contract.jobs import Train
 from zerolab.training.contract.resume_rules import layout
-from zerolab.training.contract.spec import Contract
+from zerolab.training.contract.spec import Contract, TrainContract
 from zerolab.training.errors import RunError
 from zerolab.training.patches import resharding, swap_restore
 
@@ -34,7 +35,7 @@ class Due(enum.IntEnum):
 class Checkpoints:
     """Every rank must make the same calls."""
 
-    def __init__(self, contract: Contract, steps: int) -> None:
+    def __init__(self, contract: TrainContract, steps: int) -> None:
         self._contract, self._steps = contract, steps
         self._folder = Path(contract.submission.folder, CHECKPOINT_FOLDER)
         self._token = uuid.uuid4().hex
@@ -59,7 +60,7 @@ class Checkpoints:
                 "raise steps or epochs"
             )
         own = found.parent == self._folder
-        old = contract if own else Contract.read(found.parents[1] / CONTRACT_FOLDER)
+        old = contract if own else Contract.read(found.parents[1] / CONTRACT_FOLDER).of_kind(Train)
         _load(engine, found, None if layout(old) == layout(contract) else old)
         self._last = time.monotonic()
         return done
@@ -142,7 +143,7 @@ def _write(engine: Any, folder: Path, step: int) -> Path:
     return draft
 
 
-def _load(engine: Any, checkpoint: Path, unlike: Contract | None) -> None:
+def _load(engine: Any, checkpoint: Path, unlike: TrainContract | None) -> None:
     """`unlike` is the contract that it was saved under, if that split the state otherwise."""
     folder, tag = checkpoint.parent, checkpoint.name
     with _keeping_settings(engine):

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from zerolab.training.contract.spec import RunSpec
+from zerolab.training.contract.jobs import Train
 from zerolab.training.data.token_files import Row
 from zerolab.training.engine.batching import lay_out
 from zerolab.training.engine.objective import Objective, evaluating
@@ -26,7 +26,7 @@ def has_gpu_kernels(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-def choose(engine: Any, run: RunSpec) -> Objective:
+def choose(engine: Any, run: Train) -> Objective:
     """Every rank must call this. From then on, the engine takes a `MicroBatch`."""
     objective = Objective(engine.module)
     probe = _Probe(engine, objective, run.sequence_length)

@@ -16,7 +16,7 @@ from deepspeed.runtime.fp16.unfused_optimizer import FP16_UnfusedOptimizer
 
 from zerolab.training.contract import scratch
 from zerolab.training.contract.folder import ADAPTER_FOLDER, MODEL_FOLDER
-from zerolab.training.contract.spec import Contract
+from zerolab.training.contract.spec import TrainContract
 from zerolab.training.data.sampler import Sampler
 from zerolab.training.engine import fast_paths, optimizers
 from zerolab.training.engine.checkpoints import Checkpoints, Due
@@ -38,7 +38,7 @@ _NO_TIMER = {"timers": {"throughput": {"enabled": False}}}
 _FP16_PATIENCE = 10
 
 
-def train(contract: Contract, source: Path, tokens: Path) -> None:
+def train(contract: TrainContract, source: Path, tokens: Path) -> None:
     """`source` is the model's folder or config.json, and `tokens` what `prepare` wrote."""
     # Otherwise DeepSpeed compiles this op at every start on a CPU, and fails without a compiler.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
@@ -57,7 +57,9 @@ def train(contract: Contract, source: Path, tokens: Path) -> None:
         peaks.merge(contract, last)
 
 
-def _train(contract: Contract, source: Path, tokens: Path, rank: int, memory: Recorder) -> None:
+def _train(
+    contract: TrainContract, source: Path, tokens: Path, rank: int, memory: Recorder
+) -> None:
     run, folder = contract.run, Path(contract.submission.folder)
     sampler = Sampler(tokens, run, DeepSpeedConfig(contract.ds_config).train_batch_size)
     checkpoints = Checkpoints(contract, sampler.steps)
@@ -116,7 +118,7 @@ def _train(contract: Contract, source: Path, tokens: Path, rank: int, memory: Re
         export_model(engine.module, tokenizer, folder / MODEL_FOLDER)
 
 
-def _engine(contract: Contract, source: Path, steps: int) -> Any:
+def _engine(contract: TrainContract, source: Path, steps: int) -> Any:
     optimizer, scheduler = optimizers.factories(contract, steps)
     swap_io.install()
     torch.manual_seed(contract.run.seed)

@@ -12,7 +12,7 @@ from deepspeed.ops.adam import DeepSpeedCPUAdam
 from deepspeed.runtime import lr_schedules
 from transformers import get_scheduler
 
-from zerolab.training.contract.spec import Contract
+from zerolab.training.contract.spec import TrainContract
 from zerolab.training.errors import RunError
 from zerolab.training.kernels import cpu_adam
 from zerolab.training.kernels.checks import note, passes_on_all_ranks
@@ -28,7 +28,7 @@ _PIECE_ELEMENTS = 2**22
 Factory = Callable[[Any], Any]
 
 
-def factories(contract: Contract, steps: int) -> tuple[Factory, Factory | None]:
+def factories(contract: TrainContract, steps: int) -> tuple[Factory, Factory | None]:
     """For `deepspeed.initialize`. Both are tried here, so that a bad block fails before loading."""
     optimizer, scheduler = _optimizer(contract), _scheduler(contract, steps)
     block = "optimizer"
@@ -49,7 +49,7 @@ def factories(contract: Contract, steps: int) -> tuple[Factory, Factory | None]:
     return optimizer, scheduler
 
 
-def _offloaded_adam(contract: Contract, like: torch.optim.Adam) -> Factory | None:
+def _offloaded_adam(contract: TrainContract, like: torch.optim.Adam) -> Factory | None:
     """DeepSpeed's CPU Adam, if the run can use it. Every rank must call this."""
     zero, given = contract.ds_config.get("zero_optimization") or {}, like.defaults
     place = (zero.get("offload_optimizer") or {}).get("device")
@@ -83,7 +83,7 @@ def _portable(adam: Factory, parameters: Any) -> Any:
     return optimizer
 
 
-def _optimizer(contract: Contract) -> Factory:
+def _optimizer(contract: TrainContract) -> Factory:
     run, block = contract.run, contract.ds_config.get("optimizer") or {}
     if not block.get("type"):
         if run.learning_rate is None:
@@ -110,7 +110,7 @@ def _optimizer(contract: Contract) -> Factory:
     return functools.partial(others[name], **params)
 
 
-def _scheduler(contract: Contract, steps: int) -> Factory | None:
+def _scheduler(contract: TrainContract, steps: int) -> Factory | None:
     block = contract.ds_config.get("scheduler") or {}
     if not (name := block.get("type")):
         return _own_schedule(contract, steps)
@@ -124,7 +124,7 @@ def _scheduler(contract: Contract, steps: int) -> Factory | None:
     return functools.partial(kind, **params)
 
 
-def _own_schedule(contract: Contract, steps: int) -> Factory | None:
+def _own_schedule(contract: TrainContract, steps: int) -> Factory | None:
     """The Hugging Face Trainer's, so that a recipe's figures mean the same."""
     warmup, decay = contract.run.warmup_steps, contract.run.decay
     if not warmup and decay == "constant":

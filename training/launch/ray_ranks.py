@@ -9,7 +9,7 @@ from typing import Any
 from ray.train import FailureConfig, RunConfig, ScalingConfig
 from ray.train.torch import TorchTrainer
 
-from zerolab.training.contract.spec import Contract
+from zerolab.training.contract.spec import TrainContract
 from zerolab.training.errors import RunError
 from zerolab.training.launch.ray_cluster import rank_threads, uses_gpus
 from zerolab.training.telemetry import failures
@@ -17,7 +17,7 @@ from zerolab.training.telemetry import failures
 ALL_REDUCE_S = 120
 
 
-def fit(contract: Contract, source: Path, tokens: Path) -> None:
+def fit(contract: TrainContract, source: Path, tokens: Path) -> None:
     run = contract.run
     gpu = uses_gpus(contract)
     print(f"training on {run.workers} {'GPU' if gpu else 'CPU'} worker(s)", flush=True)

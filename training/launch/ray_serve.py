@@ -9,7 +9,9 @@ from ray import serve
 from ray.serve.config import BackpressureConfig
 
 from zerolab.training.contract.folder import READY_FILE
-from zerolab.training.contract.spec import Contract, Serving
+from zerolab.training.contract.jobs import Serve
+from zerolab.training.contract.serving import Serving
+from zerolab.training.contract.spec import Contract
 from zerolab.training.launch.ray_cluster import connected, rank_threads, uses_gpus
 
 # For requests that are about to be refused, or that only ask for the health.
@@ -42,10 +44,9 @@ class _Replica:
             raise RuntimeError("the engine has stopped")
 
 
-def run(contract: Contract) -> str:
+def run(contract: Contract[Serve]) -> str:
     """Returns why it could not start."""
     settings, ready = contract.run.serving, Path(contract.submission.folder, READY_FILE)
-    assert settings
     ready.unlink(missing_ok=True)  # from before the head was lost
     with connected(contract):
         gpu, threads = uses_gpus(contract), rank_threads(contract)

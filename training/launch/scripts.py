@@ -16,9 +16,11 @@ import ray
 
 from zerolab.training import patches
 from zerolab.training.contract.folder import CONTRACT_FOLDER, OUTPUT_FOLDER, PACKAGES_FOLDER
+from zerolab.training.contract.jobs import Script
 from zerolab.training.contract.spec import MOUNT_PATH, Contract
 from zerolab.training.launch import packages
 from zerolab.training.launch.ray_cluster import connected, rank_threads, uses_gpus
+from zerolab.training.model import download
 
 _IMPORTS_RAY = re.compile(rb"^\s*(import|from)\s+ray\b", re.MULTILINE)
 _ERROR = re.compile(r"^(?:\[rank\d+\]: )?([\w.]*(?:Error|Exception)\b.*)")
@@ -28,14 +30,12 @@ _SITE_FOLDER = ".site"
 _LAST_OUTPUT_S = 2
 
 
-def run(contract: Contract, model: Path | None) -> str:
+def run(contract: Contract[Script]) -> str:
     """Returns why it failed, if it did."""
-    script, submission = contract.run.script, contract.submission
-    assert script
-    if not (submission.script_path and submission.code_path):
-        print("waiting for the shell to end", flush=True)
-        signal.pause()
-        return ""
+    job, submission = contract.run, contract.submission
+    script = job.code
+    model = download.model_folder(job.model, submission) if job.model.name else None
+    assert submission.script_path and submission.code_path
     program, workdir = Path(submission.script_path), Path(submission.code_path)
     launcher = script.launcher or ("ray" if _IMPORTS_RAY.search(program.read_bytes()) else "")
     with connected(contract):
@@ -50,14 +50,13 @@ def run(contract: Contract, model: Path | None) -> str:
     return f"{program.name} {error}" if error else ""
 
 
-def _variables(contract: Contract, model: Path | None, workdir: Path) -> dict[str, str]:
+def _variables(contract: Contract[Script], model: Path | None, workdir: Path) -> dict[str, str]:
     run, submission = contract.run, contract.submission
-    assert run.script
     folder = Path(submission.folder)
     (folder / OUTPUT_FOLDER).mkdir(exist_ok=True)
     paths = {"PATH": [], "PYTHONPATH": [str(workdir)]}
-    if run.script.pip:
-        installed = packages.install(run.script.pip, folder / PACKAGES_FOLDER, workdir)
+    if run.code.pip:
+        installed = packages.install(run.code.pip, folder / PACKAGES_FOLDER, workdir)
         paths = {name: first + installed[name] for name, first in paths.items()}
     if not uses_gpus(contract):
         (site := folder / _SITE_FOLDER).mkdir(exist_ok=True)

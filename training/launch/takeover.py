@@ -12,15 +12,16 @@ from zerolab.training.contract.folder import (
     INPUTS_FILE,
     METRICS_FILE,
 )
+from zerolab.training.contract.jobs import Train
 from zerolab.training.contract.resume_rules import OR_AFRESH, check
-from zerolab.training.contract.spec import Contract
+from zerolab.training.contract.spec import Contract, TrainContract
 from zerolab.training.errors import RunError
 from zerolab.training.model import download
 
 _SAMPLES, _SAMPLE_BYTES = 64, 2**16
 
 
-def take_over(contract: Contract, source: Path, data_digest: str) -> None:
+def take_over(contract: TrainContract, source: Path, data_digest: str) -> None:
     """Refuses other inputs than the checkpoint's, and carries its metrics over."""
     submission = contract.submission
     folder = Path(submission.folder)
@@ -35,7 +36,7 @@ def take_over(contract: Contract, source: Path, data_digest: str) -> None:
         origin = found.parents[1]
         _compare(contract, origin, inputs)
         if origin != folder:
-            check(Contract.read(origin / CONTRACT_FOLDER), contract)
+            check(Contract.read(origin / CONTRACT_FOLDER).of_kind(Train), contract)
             for name in METRICS_FILE, EVALUATION_FILE:
                 _copy_steps(origin / name, folder / name, checkpoint_files.step_of(found))
     draft = folder / f".partial-{INPUTS_FILE}"
@@ -43,7 +44,7 @@ def take_over(contract: Contract, source: Path, data_digest: str) -> None:
     draft.replace(folder / INPUTS_FILE)
 
 
-def _compare(contract: Contract, origin: Path, inputs: dict[str, str]) -> None:
+def _compare(contract: TrainContract, origin: Path, inputs: dict[str, str]) -> None:
     run = contract.run
     recorded = json.loads((origin / INPUTS_FILE).read_bytes())
     for key, name in ("model", run.model.name), ("data", run.data):

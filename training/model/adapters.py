@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from zerolab.training.contract.spec import Lora
+from zerolab.training.contract.settings import Lora
 from zerolab.training.errors import RunError
 
 
@@ -24,7 +24,7 @@ def with_adapters(model: Any, lora: Lora, base_name: str) -> Any:
     settings = peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=lora.rank,
-        lora_alpha=lora.alpha,  # type: ignore[arg-type]
+        lora_alpha=lora.effective_alpha,  # type: ignore[arg-type]
         lora_dropout=lora.dropout,
         target_modules=list(layers),
         fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in layers.values()),
@@ -35,7 +35,7 @@ def with_adapters(model: Any, lora: Lora, base_name: str) -> Any:
     return adapted
 
 
-def _targeted(layers: dict[str, Any], targets: tuple[str, ...], base_name: str) -> dict[str, Any]:
+def _targeted(layers: dict[str, Any], targets: list[str], base_name: str) -> dict[str, Any]:
     """PEFT passes over a name that matches nothing, as long as another one does."""
     found = {target: [n for n in layers if f".{n}".endswith(f".{target}")] for target in targets}
     if unknown := [target for target, names in found.items() if not names]:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from fnmatch import fnmatch
 from pathlib import Path
 
-from zerolab.training.contract.spec import ModelSource
+from zerolab.training.contract.records import ModelSource, Submission
 from zerolab.training.errors import RunError
 
 _SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken")
@@ -53,3 +53,12 @@ def download_once(model: ModelSource, folder: Path) -> None:
         fetched = download(model, Path(draft, "model"))
         if not folder.exists():  # another job may have been quicker
             fetched.rename(folder)
+
+
+def model_folder(model: ModelSource, submission: Submission) -> Path:
+    """Where a job reads its model, which is downloaded first if it must be."""
+    if (path := submission.model_path) is None:
+        return download(model)
+    if model.kind == "hub":
+        download_once(model, Path(path))
+    return Path(path)

@@ -15,13 +15,13 @@ from transformers import (
 )
 from transformers.integrations import HfDeepSpeedConfig
 
-from zerolab.training.contract.spec import Contract
+from zerolab.training.contract.spec import TrainContract
 from zerolab.training.errors import RunError
 from zerolab.training.model import weights
 from zerolab.training.model.adapters import with_adapters
 
 
-def load_model(contract: Contract, source: Path) -> Any:
+def load_model(contract: TrainContract, source: Path) -> Any:
     """`source` is a model's folder, or a config.json for random weights."""
     run, config = contract.run, contract.ds_config
     half = {"bf16": torch.bfloat16, "fp16": torch.float16}

@@ -9,7 +9,7 @@ from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from zerolab.training.contract.spec import Serving
+from zerolab.training.contract.serving import Serving
 from zerolab.training.serve.engine import Engine
 from zerolab.training.serve.gate import Gate
 from zerolab.training.serve.protocol import Request

@@ -15,7 +15,7 @@ import torch
 from transformers import ContinuousBatchingConfig, GenerationConfig, LogitsProcessorList
 from transformers.generation.continuous_batching import cb_logits_processors
 
-from zerolab.training.contract.spec import PAGE_TOKENS, STEP_TOKENS, Serving
+from zerolab.training.contract.serving import PAGE_TOKENS, STEP_TOKENS, Serving
 from zerolab.training.serve.protocol import Sampling
 from zerolab.training.serve.sampling import Sampler
 

@@ -8,7 +8,7 @@ import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 
-from zerolab.training.contract.spec import Serving
+from zerolab.training.contract.serving import Serving
 
 OLDEST_EVERY = 4
 """One place in this many goes to the request that has waited longest, whatever its priority."""

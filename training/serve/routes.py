@@ -15,7 +15,7 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from zerolab.training.contract.spec import Serving, key_digest
+from zerolab.training.contract.serving import Serving, key_digest
 from zerolab.training.serve import protocol as protocol
 from zerolab.training.serve.answers import Answerer, Piece
 from zerolab.training.serve.gate import FullError

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import transformers
 
-from zerolab.training.contract.spec import Serving
+from zerolab.training.contract.serving import Serving
 from zerolab.training.serve.answers import Answerer
 from zerolab.training.serve.engine import Engine, start_engine
 from zerolab.training.serve.routes import Routes

@@ -1,11 +1,13 @@
 """Says in a line why training failed, what to do, and whether to start again. Needs no torch."""
 
 import re
+import traceback
 from dataclasses import dataclass
 
 from zerolab.training.contract.results import Memory
 from zerolab.training.contract.spec import Contract
 from zerolab.training.errors import RunError
+from zerolab.training.telemetry import peaks
 
 _LESS_ON_THE_GPU = "lower micro_batch or sequence_length, or set zero: {stage: 3, offload: all}"
 _LOST = ("WorkerHealthCheckFailedError", "ActorDiedError", "NodeDiedError", "PreemptionError")
@@ -89,3 +91,11 @@ def _host(contract: Contract, memory: Memory | None) -> str:
     )
     more = "raise memory_per_worker" if run.pods else "use fewer workers"
     return f"{figures}; {more}, offload less or use lora"
+
+
+def explain_and_log(error: Exception, contract: Contract) -> Failure:
+    """Prints the traceback of an error whose cause is not known."""
+    failure = explain(error, contract, peaks.merge(contract))
+    if not failure.known:
+        traceback.print_exception(error)
+    return failure

@@ -62,7 +62,7 @@ def bench(
     target = find_target(stack, run, here)
     planned = plan_target(target)
     own, run = planned.run, target.run
-    if own.contract.run.script:
+    if not own.contract.run.has_steps:
         raise UsageError(f"{run} is a script, and `bench` times only zerolab's own loop")
     to_try = plan_variants(own, asked or usual_variants(own), steps, here)
     if file := own.request.run.deepspeed_config:
@@ -131,7 +131,7 @@ def _row(outcome: "Outcome") -> Row:
         "stage": planned and planned.zero.stage,
         "offload": planned and planned.zero.offload,
         "micro_batch": planned and planned.batch.micro_batch,
-        "gradient_checkpointing": planned and planned.contract.run.gradient_checkpointing,
+        "gradient_checkpointing": planned and planned.training.gradient_checkpointing,
         "tokens_per_s": history and history.tokens_per_s,
         "step_seconds": history and history.step_seconds,
         "loss": history.spans[-1].last.loss if history and history.spans else None,

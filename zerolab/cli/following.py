@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 import typer
 
 from zerolab.cli.output import duration, err, loss_text, out, print_json, transfer_progress
-from zerolab.lab.schema import Priority
+from zerolab.training.contract.jobs import Priority
 
 if TYPE_CHECKING:
     from zerolab.jobs.planned import PlannedRun

@@ -1,6 +1,5 @@
 """zerolab plan"""
 
-import shlex
 from dataclasses import asdict, replace
 from typing import Annotated, Any
 
@@ -184,12 +183,10 @@ def _print_quota(plan: Plan) -> None:
 
 
 def print_run(name: str, run: RunPlan) -> None:
-    spec, batch = run.contract.run, run.batch
+    spec, batch = run.training, run.batch
     out.print(f"\nRun {name}", style="bold")
     rows = table("", "", "")
     revision = spec.model.revision
-    if spec.script:
-        rows.add_row("  script", shlex.join([spec.script.path or "", *spec.script.args]), "")
     if spec.model.name:
         kind = f"revision {revision[:12]}" if revision else spec.model.kind
         rows.add_row("  model", spec.model.name, kind)
@@ -206,10 +203,9 @@ def print_run(name: str, run: RunPlan) -> None:
     for key, value in values.items():
         rows.add_row(f"  {key}", str(value), run.reasons[key])
     if spec.lora:
-        rows.add_row("  lora", f"rank {spec.lora.rank}, alpha {spec.lora.alpha:g}", "")
-    if not spec.script:
-        length = f"{spec.steps} steps" if spec.steps else f"{spec.epochs} epoch(s)"
-        rows.add_row("  length", length, "")
+        rows.add_row("  lora", f"rank {spec.lora.rank}, alpha {spec.lora.effective_alpha:g}", "")
+    for key, text in run.contract.run.headline.items():
+        rows.add_row(f"  {key}", text, "")
     if spec.time_limit_s:
         rows.add_row("  time_limit", format_duration(spec.time_limit_s), "from leaving the queue")
     if spec.pods:
@@ -273,7 +269,7 @@ def _node_json(node: NodePlan, vm: VmPlan | None) -> dict[str, Any]:
 
 
 def run_json(run: RunPlan) -> dict[str, Any]:
-    spec = run.contract.run
+    spec = run.training
     return {
         "stage": run.zero.stage,
         "offload": run.zero.offload,

@@ -26,9 +26,10 @@ from zerolab.cli.output import (
 )
 from zerolab.errors import UsageError, ZerolabError
 from zerolab.lab.stack import Stack
+from zerolab.plan.fit.reservation import Wish
 from zerolab.plan.fit.serving import ServerPlan
 from zerolab.training.contract.folder import LOG_FILE
-from zerolab.training.contract.spec import SERVE_PORT, Serving, key_digest
+from zerolab.training.contract.serving import SERVE_PORT, Serving, key_digest
 
 if TYPE_CHECKING:
     from zerolab.jobs.submissions import Ref, State
@@ -96,8 +97,7 @@ def serve(
     """Serve a run's model with OpenAI's protocol, until Ctrl-C."""
     from zerolab.jobs.target import find_target
 
-    keys = {"nodes": node and [node], "time_limit": time, "priority": priority}
-    if here + detach + attach > 1 or (output and not here) or (here and any(keys.values())):
+    if here + detach + attach > 1 or (output and not here) or (here and (node or time or priority)):
         raise UsageError(
             "--here, --detach and --attach exclude each other; --output needs --here; "
             "and --node, --time and --priority are for the lab"
@@ -121,8 +121,7 @@ def serve(
     how = _How(context, key if made else None, dry_run, as_json)
     if here:
         _serve_here(target, asked, how)
-    given: dict[str, object] = {name: value for name, value in keys.items() if value}
-    _serve_on_lab(target, given, detach, asked, how)
+    _serve_on_lab(target, Wish(1, node, time, priority or "normal"), detach, asked, how)
 
 
 @dataclass(frozen=True)
@@ -216,7 +215,7 @@ def _serve_here(target: "Target", asked: Serving, how: _How) -> NoReturn:
 
 
 def _serve_on_lab(
-    target: "Target", keys: dict[str, object], detach: bool, asked: Serving, how: _How
+    target: "Target", wish: Wish, detach: bool, asked: Serving, how: _How
 ) -> NoReturn:
     from zerolab.jobs import exports, servers
     from zerolab.jobs.backends.cluster.submit import follow, read_limits, submit_run
@@ -227,11 +226,11 @@ def _serve_on_lab(
         export, user = exports.find_export(backend, target.run), backend.user
         if other := servers.running(backend, export.name):
             err.print(f"Note: {other.id} serves {export.name} already; --attach would use that.")
-    run, plan = servers.plan_on_lab(place, limits, user, export, asked, how.context, keys)
+    contract, plan = servers.plan_on_lab(limits, user, export, asked, how.context, wish)
     _show_plan(plan, how)
     listener = None if detach else servers.listen(asked.host, asked.port)
     with transfer_progress() as progress:
-        ref = submit_run(kube, place, run, limits, progress)
+        ref = submit_run(kube, place, contract, limits, progress)
     word, inside, stays = shlex.quote(lab), servers.cluster_url(ref), False
     try:
         states = follow(kube, ref)
@@ -262,13 +261,12 @@ def _serve_on_lab(
 def _attach(target: "Target", host: str, port: int, as_json: bool) -> NoReturn:
     from zerolab.jobs import servers
     from zerolab.jobs.backends.cluster.submit import follow
-    from zerolab.jobs.submissions import submitted_run
 
     lab, kube, which = str(target.lab), target.kube, target.run
     with target.open() as backend:
         if not (ref := servers.running(backend, which)):
             raise ZerolabError(f"{which} is not being served", "leave out --attach to start it")
-        name = submitted_run(backend.files, ref)["serving"]["name"]
+        name = servers.served_name(backend, ref)
     with servers.listen(host, port) as listener, contextlib.suppress(KeyboardInterrupt):
         _until_ready(states := follow(kube, ref), f"zerolab logs {shlex.quote(lab)} {ref.id}")
         servers.forward(kube, ref, listener)

@@ -37,12 +37,12 @@ def shell(
     if command is None and not sys.stdin.isatty():
         command = sys.stdin.read()
     limits, place = read_limits(kube := reach(stack)), Stack(stack, Path("shell"), Path())
-    run = plan_shell(place, limits, whoami(kube), gpus, time)
-    limit = format_duration(run.contract.run.time_limit_s or 0)
+    contract = plan_shell(limits, whoami(kube), gpus, time)
+    limit = format_duration(contract.run.time_limit_s or 0)
     for ending in signal.SIGTERM, signal.SIGHUP:
         signal.signal(ending, signal.default_int_handler)
     with transfer_progress() as progress:
-        ref = submit_run(kube, place, run, limits, progress)
+        ref = submit_run(kube, place, contract, limits, progress)
     code, shown = _CTRL_C, ""
     try:
         for state in follow(kube, ref):

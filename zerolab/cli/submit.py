@@ -61,7 +61,7 @@ def submit(
     print_notes(planned.notes)
     with planned.naming_own_keys(), target.open() as backend:
         find_resumed(planned, origin)
-        inputs.check(backend.files, planned.file, planned.run.contract.run)
+        inputs.check(backend.files, planned.file, planned.run.contract.run.inputs)
     if as_json:
         runs = {target.run: run_json(planned.run)}
         print_json({"ok": True, "problems": [], "notes": planned.notes, "runs": runs})

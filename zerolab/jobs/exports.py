@@ -10,9 +10,9 @@ from zerolab.jobs.backends.base import Backend
 from zerolab.jobs.submissions import Ref
 from zerolab.lab.fields import name_like
 from zerolab.models.lock import Model, model_of_config
-from zerolab.training.contract.folder import CONTRACT_FOLDER, RESULT_FILE
+from zerolab.training.contract.folder import ADAPTER_FOLDER, CONTRACT_FOLDER, RESULT_FILE
+from zerolab.training.contract.formats import read_job
 from zerolab.training.contract.results import Result
-from zerolab.training.contract.spec import RunSpec
 from zerolab.training.errors import RunError
 from zerolab.training.model import download
 
@@ -42,20 +42,20 @@ def _newest(refs: list[Ref], read: Read) -> Export:
         ended = read(f"{ref.folder}/{RESULT_FILE}")
         if not ended or (result := Result.model_validate_json(ended)).status != "succeeded":
             continue
-        run = RunSpec.model_validate_json(read(f"{ref.folder}/{CONTRACT_FOLDER}/run.json"))
+        run = read_job(read(f"{ref.folder}/{CONTRACT_FOLDER}/run.json"))
         assert run.submission
         if run.submission.trial:
             continue
         folder = f"{ref.folder}/{result.export}"
-        if not (run.lora and not run.lora.merge and not run.script):
+        if run.export != ADAPTER_FOLDER:
             return _folder(folder, read, ref.run)
-        if run.model.kind == "config":
+        if run.inputs.model.kind == "config":
             raise ZerolabError(
                 f"{ref.run} has adapters for random weights, which were not kept",
                 "train it with lora.merge: true",
             )
         try:
-            base = run.submission.model_path or str(download.download(run.model))
+            base = run.submission.model_path or str(download.download(run.inputs.model))
         except RunError as error:
             raise ZerolabError(f"{ref.run} is an adapter, and zerolab {error}") from None
         return Export(ref.run, _folder(base, read).model, base, folder)

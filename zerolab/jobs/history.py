@@ -93,7 +93,7 @@ class History:
     @property
     def has_steps(self) -> bool:
         """Only zerolab's own loop records any."""
-        return not (self.contract and (self.contract.run.script or self.contract.run.serving))
+        return not self.contract or self.contract.run.has_steps
 
     @property
     def warm(self) -> list[Span]:

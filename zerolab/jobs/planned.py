@@ -14,12 +14,12 @@ from zerolab.jobs.target import Target
 from zerolab.lab.access_file import find_access
 from zerolab.lab.problems import suggest
 from zerolab.lab.run_file import RunFile
-from zerolab.lab.schema import Priority
 from zerolab.lab.stack import Stack, find_stack, stack_named
 from zerolab.plan.fit.runs import RunPlan
 from zerolab.plan.load import load_plan
 from zerolab.plan.planner import Plan
 from zerolab.plan.run_file import load_run, load_run_here
+from zerolab.training.contract.jobs import Priority
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class PlannedRun:
             submit.check_deployed(target.kube, self.file, self.lab_plan, target.run)
         limits = submit.read_limits(target.kube)
         return submit.submit_run(
-            target.kube, self.file, run, limits, progress, resumes, bool(trial)
+            target.kube, self.file, run.contract, limits, progress, resumes, bool(trial)
         )
 
     @contextlib.contextmanager

@@ -10,7 +10,9 @@ from zerolab.jobs.storage.files import Files
 from zerolab.jobs.submissions import Ref
 from zerolab.training.contract import checkpoint_files, resume_rules
 from zerolab.training.contract.folder import CHECKPOINT_FOLDER, CONTRACT_FOLDER, RESULT_FILE
-from zerolab.training.contract.spec import Contract, RunSpec
+from zerolab.training.contract.formats import read_job
+from zerolab.training.contract.jobs import Train
+from zerolab.training.contract.spec import Contract
 from zerolab.training.errors import RunError
 
 
@@ -22,12 +24,12 @@ class Origin:
 
 def find_origin(backend: Backend, contract: Contract, which: str) -> Origin:
     """`which` is a run, for its newest submission that has a checkpoint, or a submission's id."""
-    if contract.run.script:
+    if not contract.run.has_steps:
         raise UsageError(
             "a script keeps its own checkpoints, so zerolab cannot resume it",
             "give it the earlier submission's output folder among its `args`",
         )
-    read = backend.files.tail
+    read, new = backend.files.tail, contract.of_kind(Train)
     if not (refs := [r for r in backend.submissions(which) if r.id == which or backend.is_own(r)]):
         raise ZerolabError(
             f"the submissions of {which} are someone else's", "name one by id, with --resume-from"
@@ -37,11 +39,12 @@ def find_origin(backend: Backend, contract: Contract, which: str) -> Origin:
             raise ZerolabError(f"{ref.run} {ref.id} has not ended", "wait for it, or stop it first")
         if found := _saved_steps(backend.files, ref):
             run, config = (
-                json.loads(read(f"{ref.folder}/{CONTRACT_FOLDER}/{name}"))
+                read(f"{ref.folder}/{CONTRACT_FOLDER}/{name}")
                 for name in ("run.json", "ds_config.json")
             )
             try:
-                resume_rules.check(old := Contract(RunSpec(**run), config), contract)
+                old = Contract(read_job(run), json.loads(config)).of_kind(Train)
+                resume_rules.check(old, new)
             except RunError as error:
                 raise ZerolabError(str(error)) from None
             keys = ("steps", "epochs", "lora")  # with `lora.merge`, only the export would differ

@@ -2,7 +2,6 @@
 
 import math
 import socket
-from dataclasses import replace
 
 from zerolab.computer import inspect_computer
 from zerolab.errors import UsageError, ZerolabError
@@ -10,24 +9,24 @@ from zerolab.jobs.backends.base import Backend
 from zerolab.jobs.backends.cluster.dashboard import head_pod
 from zerolab.jobs.backends.cluster.rayjob import job_path
 from zerolab.jobs.exports import Export
-from zerolab.jobs.submissions import Ref, submitted_run
+from zerolab.jobs.submissions import Ref, submitted_job
 from zerolab.kube import Kube
 from zerolab.lab.fields import MAX_NAME_LENGTH
 from zerolab.lab.schema import Precision
-from zerolab.lab.stack import Stack
 from zerolab.plan.cluster.computer import RAY_BYTES
 from zerolab.plan.fit import serving
+from zerolab.plan.fit.reservation import Wish, reserve
 from zerolab.plan.fit.room import gib
-from zerolab.plan.fit.runs import RunPlan
 from zerolab.plan.fit.serving import Device, ServerPlan
 from zerolab.plan.published import NAMESPACE
-from zerolab.plan.run.pods import MEMORY, job_total
-from zerolab.plan.run_file import Limits, plan_idle
+from zerolab.plan.run.pods import MEMORY
+from zerolab.plan.run_file import Limits, hardware_for
 from zerolab.relay import relay
-from zerolab.training.contract.spec import SERVE_PORT, Contract, ModelSource, RunSpec, Serving
+from zerolab.training.contract.jobs import Serve
+from zerolab.training.contract.serving import SERVE_PORT, Serving
+from zerolab.training.contract.spec import Contract
 
 _SUFFIX = "-server"
-_OPTIONS = {"nodes": "--node", "time_limit": "--time"}
 
 
 def server_name(run: str) -> str:
@@ -40,18 +39,12 @@ def _settings(export: Export, asked: Serving, precision: Precision) -> Serving:
 
 
 def plan_on_lab(
-    place: Stack,
-    limits: Limits,
-    user: str,
-    export: Export,
-    asked: Serving,
-    context: int | None,
-    keys: dict[str, object],
-) -> tuple[RunPlan, ServerPlan]:
-    """One worker, with one GPU if the lab has any. `keys` are those of a run."""
-    run = plan_idle(place, limits, user, server_name(export.name), {"workers": 1, **keys}, _OPTIONS)
-    pods, room, gpu = run.contract.run.pods, run.room, run.contract.run.accelerator == "gpu"
-    assert pods and room
+    limits: Limits, user: str, export: Export, asked: Serving, context: int | None, wish: Wish
+) -> tuple[Contract[Serve], ServerPlan]:
+    """One worker, with one GPU if the lab has any."""
+    hardware = hardware_for(user, limits.lab)
+    reserved = reserve(server_name(export.name), wish, hardware)
+    pods, room, gpu = reserved.pods, reserved.room, hardware.gpus > 0
     device = Device("for a worker", room.ram_bytes - serving.RAY_BYTES, gpu)
     if gpu:
         card = room.card
@@ -60,7 +53,7 @@ def plan_on_lab(
         )
     inside = asked.model_copy(update={"host": "0.0.0.0", "port": SERVE_PORT})  # the pod's own
     plan = serving.plan_server(
-        export.model, _settings(export, inside, run.precision), context, device
+        export.model, _settings(export, inside, reserved.precision), context, device
     )
     own_bytes = plan.needs.total_bytes if plan.needs and not gpu else serving.GPU_HOST_BYTES
     if gpu and (needed := own_bytes + serving.RAY_BYTES) > room.ram_bytes:
@@ -71,25 +64,17 @@ def plan_on_lab(
     needed = math.ceil((own_bytes + serving.RAY_BYTES) / MEMORY.step) * MEMORY.step
     size_bytes = max(pods.rank_memory_bytes, min(needed, room.ram_bytes))
     pods = pods.model_copy(update={"rank_memory_bytes": size_bytes})
-    contract = run.contract.with_run(script=None, serving=plan.settings, pods=pods)
-    return replace(run, contract=contract, total=job_total(pods, gpu)), plan
+    job = Serve(**reserved.envelope, serving=plan.settings)
+    return Contract(job, {}).with_run(pods=pods), plan
 
 
 def plan_here(export: Export, asked: Serving, context: int | None) -> tuple[Contract, ServerPlan]:
     device, precision = _device_here()
     plan = serving.plan_server(export.model, _settings(export, asked, precision), context, device)
-    run = RunSpec(
+    run = Serve(
         name=server_name(export.name),
-        model=ModelSource(name="", kind="hub"),
-        data="",
         workers=1,
         accelerator="gpu" if device.gpu else "cpu",
-        sequence_length=plan.settings.context,
-        epochs=1,
-        steps=None,
-        seed=0,
-        checkpoint_steps=1,
-        pods=None,
         serving=plan.settings,
     )
     return Contract(run, {}), plan
@@ -111,7 +96,7 @@ def running(backend: Backend, which: str) -> Ref | None:
         ref
         for ref in backend.submissions(None)
         if which in (ref.run, ref.id) or ref.run == server_name(which)
-        if submitted_run(backend.files, ref).get("serving") and not backend.look(ref).ended
+        if isinstance(submitted_job(backend.files, ref), Serve) and not backend.look(ref).ended
     ]
     own = list(filter(backend.is_own, refs))
     return (own or refs)[-1] if refs else None
@@ -144,3 +129,10 @@ def forward(kube: Kube, ref: Ref, listener: socket.socket) -> None:
 def cluster_url(ref: Ref) -> str:
     """Where the lab's other pods reach it."""
     return f"http://{job_path(ref).rpartition('/')[2]}-head-svc.{NAMESPACE}.svc:{SERVE_PORT}/v1"
+
+
+def served_name(backend: Backend, ref: Ref) -> str:
+    """What clients give as `model` to a server that `running` has found."""
+    job = submitted_job(backend.files, ref)
+    assert isinstance(job, Serve)
+    return job.serving.name

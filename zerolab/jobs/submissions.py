@@ -16,7 +16,10 @@ from zerolab.training.contract.folder import (
     METRICS_FILE,
     MODEL_FOLDER,
 )
+from zerolab.training.contract.formats import read_job
+from zerolab.training.contract.jobs import Job
 from zerolab.training.contract.results import Result
+from zerolab.training.errors import RunError
 
 RUNS = f"{SHARED}/runs"
 RECENT_METRICS_BYTES = 2**15
@@ -99,8 +102,15 @@ def state_of(ref: Ref, result: bytes, metrics: bytes, waiting: str) -> State:
 
 
 def submitted_run(files: Files, ref: Ref) -> dict[str, Any]:
-    """Its run.json, which a submission that was cut off may lack."""
+    """Its run.json as it is, for the keys that all formats share. One that was cut off has none."""
     return dict(json.loads(files.tail(f"{ref.folder}/{CONTRACT_FOLDER}/run.json") or "{}"))
+
+
+def submitted_job(files: Files, ref: Ref) -> Job | None:
+    """None if its run.json is missing, damaged, or from a later release."""
+    with contextlib.suppress(ValueError, RunError):
+        return read_job(files.tail(f"{ref.folder}/{CONTRACT_FOLDER}/run.json"))
+    return None
 
 
 def user_of(files: Files, ref: Ref) -> str:

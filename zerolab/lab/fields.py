@@ -8,7 +8,7 @@ from typing import Annotated
 from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer
 
 from zerolab.lab.cards import card_name
-from zerolab.lab.problems import BadValueError, suggest
+from zerolab.lab.problems import BadValueError
 from zerolab.lab.units import (
     format_cpu,
     format_duration,
@@ -17,35 +17,11 @@ from zerolab.lab.units import (
     parse_duration,
     parse_size,
 )
+from zerolab.training.contract.values import Count, Text
 
 MAX_NAME_LENGTH = 40
 _HOST = r"[A-Za-z0-9][A-Za-z0-9_-]{0,62}(?:\.[A-Za-z0-9_-]{1,63})*"
 _PORT = r"(?::(?:[1-9][0-9]{0,3}|[1-5][0-9]{4}|6[0-4][0-9]{3}))?"
-
-
-def _number(value: object) -> object:
-    # `pulumi config set` stores a fraction as text, and Pulumi does not tell 1e3 from 1000.
-    if isinstance(value, str) and re.fullmatch(
-        r"[-+]?[0-9]*\.?[0-9]+([eE][-+]?[0-9]+)?", value.strip()
-    ):
-        value = float(value)
-    return int(value) if isinstance(value, float) and value.is_integer() else value
-
-
-def _flag(value: object) -> object:
-    words = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-    return words.get(value.lower(), value) if isinstance(value, str) else value
-
-
-def _text(value: str) -> str:
-    value = value.strip()
-    if not value:
-        raise BadValueError("is empty", "give it a value, or remove the key")
-    if re.search(r"[\x00-\x1f]", value):
-        raise BadValueError(f"{value!r} holds a control character", "write it on one line")
-    if value[0] in "\u201c\u201d\u2018\u2019":
-        raise BadValueError(f"{value} has typographic quotes", 'use plain quotes (") or none')
-    return value
 
 
 def name_like(text: str) -> str:
@@ -109,11 +85,6 @@ def _proxy(value: str) -> str:
     return url.rstrip("/")
 
 
-def _several(value: object) -> object:
-    """One value, or several with commas or spaces between them, in place of a list."""
-    return value.replace(",", " ").split() if isinstance(value, str) else value
-
-
 def _words(value: object) -> object:
     """A command line's arguments, split as a shell would and never expanded."""
     if not isinstance(value, str):
@@ -155,29 +126,7 @@ def matching(pattern: str, what: str, example: str) -> AfterValidator:
     return AfterValidator(check)
 
 
-def one_of(*choices: str) -> BeforeValidator:
-    def choose(value: object) -> str:
-        word = str(value).strip().lower()
-        for choice in choices:
-            if word.replace("_", "-") == choice.replace("_", "-"):
-                return choice
-        raise BadValueError(f"{value!r} is not one of its values", suggest(word, choices))
-
-    return BeforeValidator(choose)
-
-
-def switch(value: object) -> object:
-    """For a section: true turns it on with its defaults, and false leaves it out."""
-    flag = _flag(value)
-    return ({} if flag else None) if isinstance(flag, bool) else value
-
-
-Text = Annotated[str, AfterValidator(_text)]
 Name = Annotated[str, AfterValidator(_name)]
-Flag = Annotated[bool, BeforeValidator(_flag)]
-Whole = Annotated[int, Field(ge=0, le=2**32 - 1), BeforeValidator(_number)]
-Count = Annotated[int, Field(ge=1, le=10**9), BeforeValidator(_number)]
-Real = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_number)]
 # As JSON they get their units back, so that a published lab reads as the same lab.
 SizeBytes = Annotated[
     int, BeforeValidator(parse_size), PlainSerializer(format_size, when_used="json")
@@ -210,7 +159,6 @@ KubernetesVersion = Annotated[
     matching(r"1\.[0-9]{1,3}(\.(0|[1-9][0-9]{0,2}))?", "a Kubernetes version", "1.36 or 1.36.8"),
     BeforeValidator(_without_v),
 ]
-SEVERAL = BeforeValidator(_several)
 Arguments = Annotated[list[Annotated[str, AfterValidator(_argument)]], BeforeValidator(_words)]
 Requirements = Annotated[
     list[Annotated[Text, AfterValidator(_requirement)]],

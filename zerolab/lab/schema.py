@@ -3,9 +3,7 @@
 from typing import Annotated, Any, Literal, get_args
 
 from pydantic import (
-    BaseModel,
     BeforeValidator,
-    ConfigDict,
     Field,
     ValidationInfo,
     ValidatorFunctionWrapHandler,
@@ -15,15 +13,12 @@ from pydantic import (
 from pydantic_core import PydanticKnownError
 
 from zerolab.lab.fields import (
-    SEVERAL,
     Address,
     Arguments,
     CardName,
-    Count,
     CpuMillis,
     DriverVersion,
     Endpoint,
-    Flag,
     HostName,
     Identifier,
     JumpHost,
@@ -31,19 +26,27 @@ from zerolab.lab.fields import (
     Name,
     PciAddress,
     Proxy,
-    Real,
     Requirements,
     Seconds,
     SizeBytes,
     Subnet,
-    Text,
     VmId,
-    Whole,
     matching,
+)
+from zerolab.lab.problems import BadValueError
+from zerolab.training.contract.jobs import Launcher, Priority
+from zerolab.training.contract.settings import TrainSettings
+from zerolab.training.contract.values import (
+    SEVERAL,
+    Count,
+    Flag,
+    Real,
+    Section,
+    Text,
+    Whole,
     one_of,
     switch,
 )
-from zerolab.lab.problems import BadValueError
 
 MAX_WORKERS = 4096
 ADMINISTRATOR = "admin"
@@ -52,26 +55,6 @@ ADMINISTRATOR = "admin"
 Role = Literal["control-plane", "worker", "storage"]
 Offload = Literal["none", "optimizer", "all", "nvme"]
 Precision = Literal["bf16", "fp16", "fp32"]
-DataFormat = Literal["text", "completion", "alpaca", "chat"]
-Decay = Literal["constant", "linear", "cosine"]
-Priority = Literal["low", "normal", "high"]
-Launcher = Literal["ray", "deepspeed"]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(strict=True, frozen=True, extra="forbid")
-
-    @model_validator(mode="before")
-    @classmethod
-    def _empty_means_default(cls, data: Any) -> Any:
-        if data is None:
-            return {}
-        if not isinstance(data, dict):
-            return data
-        # A bare `sandbox:` or `ssh:` still says where the machines come from.
-        data = {k: {} if v is None and k in ("sandbox", "ssh") else v for k, v in data.items()}
-        known = {field.alias or name for name, field in cls.model_fields.items()}
-        return {k: v for k, v in data.items() if v is not None or k not in known}
 
 
 class Image(Section):
@@ -239,18 +222,9 @@ class Zero(Section):
     """The elements that are reduced or gathered at once."""
 
 
-class Lora(Section):
-    rank: Annotated[Count, Field(le=4096)] = 16
-    alpha: Annotated[Real, Field(gt=0)] | None = None
-    """An adapter's output is scaled by alpha / rank."""
-    dropout: Annotated[Real, Field(lt=1)] = 0.0
-    target_modules: Annotated[list[Text], SEVERAL] = []
-    """Such as q_proj. Without any, every linear layer but the output head."""
-    merge: Flag = True
-    """Whether to export the whole model too, with the adapters merged in."""
+class Run(TrainSettings):
+    """Adds the keys that the planner uses or settles."""
 
-
-class Run(Section):
     enabled: Flag = True
     """A run that is not enabled is neither planned nor published."""
     check_memory: Flag = True
@@ -271,13 +245,6 @@ class Run(Section):
     """A hub model's branch, tag or commit."""
     data: Text = Field(default="", validate_default=True)
     """A file, or the name of a data set on the hub."""
-    data_format: Annotated[DataFormat, one_of(*get_args(DataFormat))] | None = None
-    data_subset: Text | None = None
-    data_split: Text = "train"
-    eval_data: Text | None = None
-    eval_fraction: Annotated[Real, Field(le=0.5)] = 0.0
-    """The share of `data` to hold out."""
-    eval_steps: Count | None = None
     workers: Annotated[Count, Field(le=MAX_WORKERS)] | None = None
     nodes: Annotated[list[Name], SEVERAL] = []
     """Where its workers may run. Without any, on every node that trains."""
@@ -291,24 +258,10 @@ class Run(Section):
     zero: Zero | None = None
     deepspeed_config: Text | None = None
     precision: Annotated[Precision, one_of("bf16", "fp16", "fp32")] | None = None
-    lora: Annotated[Lora | None, BeforeValidator(switch)] = None
     gradient_checkpointing: Flag | None = None
-    packing: Flag = True
-    """Whether a step's rows are put end to end, in place of being padded."""
-    fused_kernels: Flag = True
-    steps: Count | None = None
     epochs: Count | None = None
     learning_rate: Annotated[Real, Field(gt=0, le=1)] = 2e-5
-    warmup_steps: Whole = 0
-    decay: Annotated[Decay, one_of(*get_args(Decay))] = "constant"
-    """How the learning rate falls after the warm-up."""
-    weight_decay: Real = 0.0
     gradient_clipping: Real = 1.0
-    seed: Whole = 0
-    checkpoint_steps: Count = 500
-    checkpoint_minutes: Annotated[Real, Field(gt=0)] = 30.0
-    """A checkpoint is also saved when the last one is this old."""
-    keep_checkpoints: Count = 2
     max_restarts: Whole = 3
     """How often a submission starts again by itself from one checkpoint."""
 
@@ -344,6 +297,14 @@ class Lab(Section):
     users: Annotated[dict[Name, User], BeforeValidator(_named)] = {}
     drift: Drift = Drift()
     runs: dict[Name, Run] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bare_source(cls, data: Any) -> Any:
+        """A bare `sandbox:` or `ssh:` still says where the machines come from."""
+        if not isinstance(data, dict):
+            return data
+        return {k: {} if v is None and k in ("sandbox", "ssh") else v for k, v in data.items()}
 
     def gpu_limit(self, user: str) -> int | None:
         if user not in self.users or not self.queue:

@@ -21,7 +21,6 @@ from zerolab.plan.findings import Findings
 from zerolab.plan.fit.runs import RunPlan
 from zerolab.plan.load import located, read_inputs
 from zerolab.plan.planner import plan_runs
-from zerolab.training.contract.spec import Script
 
 _STAND_IN = "run"
 _FOR_A_LAB = (
@@ -56,7 +55,7 @@ def load_run(
 ) -> tuple[RunPlan, list[str]]:
     """Returns the plan and its notes. `options` are from the command line, and replace keys."""
     name, keys, document = file.read()
-    hardware_of = partial(_hardware_for, user)
+    hardware_of = partial(hardware_for, user)
     return _plan_one(file, limits.written, hardware_of, name, {**keys, **options}, document)
 
 
@@ -70,7 +69,7 @@ def load_run_here(file: RunFile, computer: Computer) -> tuple[RunPlan, list[str]
     return plan, [*computer.notes, *notes]
 
 
-def _hardware_for(user: str, lab: Lab) -> Hardware:
+def hardware_for(user: str, lab: Lab) -> Hardware:
     return replace(plan_hardware(lab, Findings()), gpu_limit=lab.gpu_limit(user))
 
 
@@ -113,28 +112,6 @@ def _plan_one(
     plan = planned[_STAND_IN]
     named = replace(plan, contract=plan.contract.with_run(name=name))
     return named, [_own_keys(note).removeprefix("the run: ") for note in findings.notes]
-
-
-def plan_idle(
-    place: Stack,
-    limits: Limits,
-    user: str,
-    name: str,
-    keys: Mapping[str, object],
-    options: Mapping[str, str],
-) -> RunPlan:
-    """Pods that train nothing. `options` names the command's option behind each of `keys`."""
-    try:
-        run = {"script": "none.py", **keys}
-        planned, _ = _plan_one(
-            place, limits.written, partial(_hardware_for, user), name, run, Document(place.file)
-        )
-    except InvalidLabError as error:
-        first = error.problems[0]
-        key = first.path.partition(".")[0]
-        fix = "ask for fewer" if key == "gpus_per_pod" else first.fix.partition(";")[0]
-        raise ZerolabError(f"{options.get(key, name)}: {first.message}", fix) from None
-    return replace(planned, contract=planned.contract.with_run(script=Script(path=None)))
 
 
 def _for_a_member(fix: str) -> str:

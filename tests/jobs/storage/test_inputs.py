@@ -31,11 +31,15 @@ def place(stack, monkeypatch):
     command, pipe = [sys.executable, "-c", AGENT.read_text()], subprocess.PIPE
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, bufsize=0) as agent:
         channel = SimpleNamespace(send=agent.stdin.write, receive=lambda: agent.stdout.read(4096))
-        yield lambda **run: inputs.place(PodFiles(channel), stack, run_spec(**run), lambda *_: None)
+        yield lambda **run: inputs.place(
+            PodFiles(channel), stack, run_spec(**run).inputs, lambda *_: None
+        )
 
 
 def test_here_files_are_used_where_they_are(stack):
-    assert inputs.find_here(stack, run_spec(data="a/b", eval_data="b.txt"), Path("/runs")) == {
+    assert inputs.find_here(
+        stack, run_spec(data="a/b", eval_data="b.txt").inputs, Path("/runs")
+    ) == {
         "data_path": "a/b",
         "eval_data_path": str(stack.project / "b.txt"),
         "model_path": None,
@@ -46,7 +50,7 @@ def test_here_files_are_used_where_they_are(stack):
 def test_a_folder_is_not_taken_for_a_data_set_on_the_hub(stack):
     (stack.project / "data/train").mkdir(parents=True)
     with pytest.raises(ZerolabError, match="write hf://datasets/data/train"):
-        inputs.find_here(stack, run_spec(data="data/train"), Path("/runs"))
+        inputs.find_here(stack, run_spec(data="data/train").inputs, Path("/runs"))
 
 
 def test_both_files_are_checked_before_either_is_uploaded(stack, place):

@@ -13,7 +13,7 @@ def copied(tmp_path):
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(text)
         spec = plan_of(tmp_path, {"sandbox": {}, "runs": {"a": run}}).runs["a"].contract.run
-        found = workdir.find_workdir(Stack("lab", tmp_path / "x", tmp_path), spec)
+        found = workdir.find_workdir(Stack("lab", tmp_path / "x", tmp_path), spec.inputs)
         return str(found.script), sorted(map(str, workdir.files_to_copy(found, "a")))
 
     return copied

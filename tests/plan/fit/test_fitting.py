@@ -61,7 +61,7 @@ def test_llama_8b_with_lora_plans_on_the_example_lab():
 def test_a_layer_that_takes_no_adapter_is_refused(target, fix):
     targets = ["self_attn.v_proj", "up_proj"]
     run = chosen(example(model="8b", lora={"target_modules": targets}))
-    assert run.contract.run.lora.target_modules == tuple(targets)
+    assert run.contract.run.lora.target_modules == targets
     lab = example(model="8b", lora={"target_modules": [*targets, target]})
     [problem] = planned(lab).findings.problems
     assert problem.path == f"runs.{RUN}.lora.target_modules"

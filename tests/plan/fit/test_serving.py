@@ -1,5 +1,4 @@
 import json
-from pathlib import Path
 
 import pytest
 from labs import ROOT, TINYLLAMA, example, plan_of
@@ -8,13 +7,15 @@ from zerolab.errors import ZerolabError
 from zerolab.jobs.backends.cluster.rayjob import ray_job
 from zerolab.jobs.exports import Export
 from zerolab.jobs.servers import plan_on_lab
-from zerolab.lab.stack import Stack
 from zerolab.lab.units import GIB
 from zerolab.models.lock import Model
 from zerolab.plan import published
+from zerolab.plan.fit.reservation import Wish
 from zerolab.plan.fit.serving import Device, plan_server
+from zerolab.plan.run.pods import job_total
 from zerolab.plan.run_file import Limits
-from zerolab.training.contract.spec import Serving, Submission
+from zerolab.training.contract.records import Submission
+from zerolab.training.contract.serving import Serving
 
 CONFIG = json.loads((ROOT / "stacks/four-gpus.lock.json").read_text())["models"][TINYLLAMA][
     "config"
@@ -67,12 +68,15 @@ def test_a_server_on_the_lab_takes_one_gpu_through_the_queue(tmp_path):
     lab = plan_of(tmp_path, example() | {"queue": {"time_limit": "8h"}})
     limits = Limits.parse(published.config_maps(lab)[published.LIMITS_MAP][published.LIMITS_FILE])
     export = Export("chat", Model("folder", None, CONFIG), "/shared/model")
-    place = Stack("lab", Path("serve"), Path())
-    run, plan = plan_on_lab(place, limits, "admin", export, Serving(), None, {})
-    assert (run.total.gpus, plan.settings.precision, plan.notes) == (1, "bf16", [])
+    contract, plan = plan_on_lab(limits, "admin", export, Serving(), None, Wish())
+    assert (job_total(contract.run.pods, gpu=True).gpus, plan.settings.precision, plan.notes) == (
+        1,
+        "bf16",
+        [],
+    )
     submission = Submission(id="1", folder="/shared/runs/a/1", data_path="", model_path=None)
-    job = ray_job(run.contract.with_run(submission=submission), limits.runtime, "default")
+    job = ray_job(contract.with_run(submission=submission), limits.runtime, "default")
     assert job["metadata"]["name"] == "chat-server-1"
     assert job["spec"]["activeDeadlineSeconds"] == 8 * 3600
     with pytest.raises(ZerolabError, match="--node: gpu-9 is not a node"):
-        plan_on_lab(place, limits, "admin", export, Serving(), None, {"nodes": ["gpu-9"]})
+        plan_on_lab(limits, "admin", export, Serving(), None, Wish(node="gpu-9"))

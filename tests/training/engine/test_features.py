@@ -21,8 +21,11 @@ from reference import SETTINGS, lines_in, losses_in, output_difference
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
+from zerolab.training.contract.jobs import Train
+from zerolab.training.contract.records import Peaks, Submission
 from zerolab.training.contract.results import Memory
-from zerolab.training.contract.spec import Contract, Lora, Peaks, RunSpec, Submission
+from zerolab.training.contract.settings import Lora
+from zerolab.training.contract.spec import Contract
 
 RATE, DECAY = SETTINGS["learning_rate"], SETTINGS["weight_decay"]
 RATES = {"lr": RATE, "weight_decay": DECAY}
@@ -63,7 +66,7 @@ class PlainLion(torch.optim.SGD):
 
 MATCHING = {
     "lora0": Case(0, LORA),
-    "lora1": Case(1, {"lora": Lora(rank=4, alpha=12, target_modules=("mlp.up_proj", "v_proj"))}),
+    "lora1": Case(1, {"lora": Lora(rank=4, alpha=12, target_modules=["mlp.up_proj", "v_proj"])}),
     **{f"lora{stage}-recomputed": Case(stage, LORA | RECOMPUTED) for stage in (2, 3)},
     **{f"lora{stage}-conv1d": Case(stage, LORA, "gpt2") for stage in (0, 3)},
     "lora3-offload": Case(3, LORA, zero={"offload_optimizer": CPU, "offload_param": CPU}),
@@ -154,7 +157,7 @@ OTHERS = {
 FAILING = {
     "never-finite": (Case(1, model="ruined", config=FP16), "became nan at step 6; .*bf16"),
     "no-such-layer": (
-        Case(1, {"lora": Lora(rank=4, alpha=4, target_modules=("q_proj", "qkv"))}),
+        Case(1, {"lora": Lora(rank=4, alpha=4, target_modules=["q_proj", "qkv"])}),
         "has no layer qkv that takes an adapter; choose among down_proj, ",
     ),
     "diverging": (Case(3, model="ruined", zero=SWAPPED), "the loss became nan at step 1"),
@@ -197,7 +200,7 @@ def contract_of(work, name, case):
         model_path=str(work / case.model),
         cache_folder=str(work / "cache"),
     )
-    run = RunSpec(
+    run = Train(
         name=name, model={"name": case.model, "kind": "folder"}, data="rows.jsonl", workers=2,
         accelerator="cpu", sequence_length=SETTINGS["sequence_length"], epochs=1,
         seed=SETTINGS["seed"], checkpoint_steps=3, pods=None, predicted=PREDICTED,

@@ -20,7 +20,7 @@ from reference import (
 from transformers import AutoModelForCausalLM
 
 from zerolab.plan.published import PRESETS_MAP, config_maps
-from zerolab.training.contract.spec import Submission
+from zerolab.training.contract.records import Submission
 
 # The last of the 17 held-out rows is a batch of its own, which leaves one rank nothing.
 ANSWERS = {"data": "answers.jsonl", "eval_data": "held.jsonl", "eval_steps": 4}

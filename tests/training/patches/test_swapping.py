@@ -4,7 +4,9 @@ import pytest
 import torch
 
 from zerolab.training.contract import scratch
-from zerolab.training.contract.spec import Contract, Pods, RunSpec, Submission
+from zerolab.training.contract.jobs import Train
+from zerolab.training.contract.records import Pods, Submission
+from zerolab.training.contract.spec import Contract
 from zerolab.training.errors import RunError
 from zerolab.training.patches import swap_io
 
@@ -12,7 +14,7 @@ ZERO = {"stage": 3, "offload_optimizer": {"device": "nvme", "nvme_path": "/their
 
 
 def in_pods(submission_id):
-    run = RunSpec.model_construct(
+    run = Train.model_construct(
         name="big",
         pods=Pods(groups=(), rank_cpu_millis=1, rank_memory_bytes=1),
         submission=Submission(id=submission_id, folder="/shared/x", data_path="", model_path=None),

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from zerolab.training.contract.spec import Serving
+from zerolab.training.contract.serving import Serving
 from zerolab.training.serve.gate import BatchSize, FullError, Gate
 
 

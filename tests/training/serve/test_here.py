@@ -16,8 +16,11 @@ from labs import write_stack, write_tiny_model
 from served import announced, plainly
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from zerolab.training.contract.jobs import Train
+from zerolab.training.contract.records import ModelSource, Submission
 from zerolab.training.contract.results import Result
-from zerolab.training.contract.spec import Contract, Lora, ModelSource, RunSpec, Submission
+from zerolab.training.contract.settings import Lora
+from zerolab.training.contract.spec import Contract
 
 KEY = "a key of my own"
 
@@ -40,7 +43,7 @@ def report(folder, *arguments):
 
 def write_submission(project, name, status):
     folder = project / "runs/tuned" / name
-    run = RunSpec(
+    run = Train(
         name="tuned", model=ModelSource(name="./base", kind="folder"), data="rows.jsonl",
         workers=1, accelerator="cpu", sequence_length=32, epochs=1, steps=1, seed=0,
         checkpoint_steps=1, pods=None, lora=Lora(rank=4, alpha=8, merge=False),

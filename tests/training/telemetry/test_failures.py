@@ -11,8 +11,9 @@ from ray.exceptions import ActorDiedError, OutOfMemoryError
 from ray.train import WorkerGroupError
 from ray.train.v2._internal.exceptions import WorkerHealthCheckFailedError
 
+from zerolab.training.contract.records import Submission
 from zerolab.training.contract.results import Memory, RankMemory
-from zerolab.training.contract.spec import Contract, Submission
+from zerolab.training.contract.spec import Contract
 from zerolab.training.engine.optimizers import factories
 from zerolab.training.errors import RunError
 from zerolab.training.launch.ray_ranks import check_all_reduce

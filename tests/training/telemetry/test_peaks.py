@@ -6,18 +6,14 @@ import sys
 import time
 
 import pytest
+from data_files import run_spec
 
+from zerolab.training.contract.records import Peaks
 from zerolab.training.contract.results import Memory
-from zerolab.training.contract.spec import Contract, Peaks
+from zerolab.training.contract.spec import Contract
 from zerolab.training.telemetry import peaks
 
 GIB = 2**30
-# Every key that release 0.1.0 wrote.
-RELEASED = {
-    "format_version": 1, "name": "old", "model": {"name": "m", "kind": "hub", "revision": None},
-    "data": "d.txt", "workers": 2, "accelerator": "gpu", "sequence_length": 8, "epochs": 1,
-    "steps": None, "seed": 0, "checkpoint_steps": 5, "pods": None,
-}  # fmt: skip
 GROWING_RANK = """
 import pathlib, sys
 from zerolab.training.contract.spec import Contract
@@ -32,8 +28,7 @@ with Recorder(Contract.read(pathlib.Path(sys.argv[1])), 0, lambda: (None, None))
 @pytest.fixture
 def contract(tmp_path):
     submission = {"id": "1", "folder": str(tmp_path), "data_path": "d.txt", "model_path": None}
-    (tmp_path / "run.json").write_text(json.dumps(RELEASED | {"submission": submission}))
-    (tmp_path / "ds_config.json").write_text("{}")
+    Contract(run_spec(workers=2, accelerator="gpu", submission=submission), {}).write(tmp_path)
     return Contract.read(tmp_path)
 
 

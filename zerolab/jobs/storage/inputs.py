@@ -13,7 +13,8 @@ from zerolab.jobs.storage.transfer import Progress, upload
 from zerolab.jobs.storage.workdir import files_to_copy, find_workdir
 from zerolab.lab.stack import SHARED, Stack
 from zerolab.models.lock import is_shared
-from zerolab.training.contract.spec import ModelSource, RunSpec
+from zerolab.training.contract.jobs import Inputs
+from zerolab.training.contract.records import ModelSource
 from zerolab.training.data.hub_names import WAY_AROUND_HUB, hub_name
 from zerolab.training.data.validate import check_file
 from zerolab.training.errors import RunError
@@ -28,14 +29,14 @@ _TOKENIZER_FILES = {"tokenizer.json", "tokenizer.model", "vocab.json", "tokenize
 DataKey = Literal["data", "eval_data"]
 
 
-def find_here(stack: Stack, run: RunSpec, root: Path) -> dict[str, Any]:
+def find_here(stack: Stack, run: Inputs, root: Path) -> dict[str, Any]:
     """The paths of a `Submission` on this computer. `root` is where runs go."""
 
     def find(key: DataKey) -> str:
         return _hub_data(stack, run, key) or str(local_data(stack, run, key))
 
     code = {}
-    if run.script:
+    if run.code:
         own = find_workdir(stack, run)
         code = {"code_path": str(own.folder), "script_path": str(own.folder / own.script)}
     return {
@@ -47,35 +48,35 @@ def find_here(stack: Stack, run: RunSpec, root: Path) -> dict[str, Any]:
     }
 
 
-def check(files: Files, stack: Stack, run: RunSpec) -> None:
+def check(files: Files, stack: Stack, run: Inputs) -> None:
     """All that `place` would refuse of the run's own files, with nothing copied."""
     for key in _data_keys(run):
         _find_data(files, stack, run, key)
-    if run.script and run.script.path and not _shared_code(files, run):
+    if run.code and not _shared_code(files, run):
         files_to_copy(find_workdir(stack, run), run.name)
     if run.model.kind != "hub":
         _find_model(files, stack, run)
 
 
-def _data_keys(run: RunSpec) -> list[DataKey]:
+def _data_keys(run: Inputs) -> list[DataKey]:
     keys: list[DataKey] = ["data", "eval_data"]
     return [key for key in keys if getattr(run, key)]
 
 
-def place(files: Files, stack: Stack, run: RunSpec, progress: Progress) -> dict[str, Any]:
+def place(files: Files, stack: Stack, run: Inputs, progress: Progress) -> dict[str, Any]:
     """The paths of a `Submission` on the lab's storage."""
     # All are checked before any is uploaded.
     found = {key: _find_data(files, stack, run, key) for key in _data_keys(run)}
-    code = _place_code(files, stack, run, progress) if run.script and run.script.path else {}
+    code = _place_code(files, stack, run, progress) if run.code else {}
     paths = {f"{key}_path": _upload_data(files, data, progress) for key, data in found.items()}
     model = place_model(files, stack, run, progress) if run.model.name else None
     return {"data_path": "", **paths, **code, "model_path": model, "cache_folder": TOKEN_CACHE}
 
 
-def _shared_code(files: Files, run: RunSpec) -> dict[str, str] | None:
+def _shared_code(files: Files, run: Inputs) -> dict[str, str] | None:
     """None if the script is on this computer."""
-    assert run.script and run.script.path
-    script, folder = run.script.path, run.script.workdir
+    assert run.code
+    script, folder = run.code.path, run.code.workdir
     if not (is_shared(script) or is_shared(folder or "")):
         return None
     script = posixpath.join(folder or "", script)
@@ -87,7 +88,7 @@ def _shared_code(files: Files, run: RunSpec) -> dict[str, str] | None:
     return {"code_path": folder or posixpath.dirname(script), "script_path": script}
 
 
-def _place_code(files: Files, stack: Stack, run: RunSpec, progress: Progress) -> dict[str, str]:
+def _place_code(files: Files, stack: Stack, run: Inputs, progress: Progress) -> dict[str, str]:
     """A copy for each submission, so that editing the code changes no job that waits."""
     if shared := _shared_code(files, run):
         return shared
@@ -100,19 +101,19 @@ def _place_code(files: Files, stack: Stack, run: RunSpec, progress: Progress) ->
     return {"code_path": target, "script_path": f"{target}/{workdir.script.as_posix()}"}
 
 
-def local_data(stack: Stack, run: RunSpec, key: DataKey = "data") -> Path:
+def local_data(stack: Stack, run: Inputs, key: DataKey = "data") -> Path:
     file = stack.local_path(getattr(run, key))
-    if run.script and not file.is_file():
+    if not run.holds_rows and not file.is_file():
         raise ZerolabError(f"runs.{run.name}.{key}: there is no file {file}", "correct the path")
     try:
-        if not run.script:  # which may read any format
+        if run.holds_rows:
             check_file(file, run.data_format)
     except RunError as error:
         raise ZerolabError(f"runs.{run.name}.{key}: {error}") from None
     return file
 
 
-def _hub_data(stack: Stack, run: RunSpec, key: DataKey) -> str | None:
+def _hub_data(stack: Stack, run: Inputs, key: DataKey) -> str | None:
     written: str = getattr(run, key)
     if not hub_name(written):
         return None
@@ -125,14 +126,14 @@ def _hub_data(stack: Stack, run: RunSpec, key: DataKey) -> str | None:
     return written
 
 
-def local_model(stack: Stack, run: RunSpec) -> Path:
+def local_model(stack: Stack, run: Inputs) -> Path:
     path = stack.local_path(run.model.name)
     folder = path.parent if run.model.kind == "config" else path
     _check_model(run, str(folder), [file.name for file in folder.glob("*")])
     return path
 
 
-def _check_model(run: RunSpec, folder: str, names: list[str]) -> None:
+def _check_model(run: Inputs, folder: str, names: list[str]) -> None:
     place = f"runs.{run.name}.model: {folder}"
     config = posixpath.basename(run.model.name) if run.model.kind == "config" else "config.json"
     if config not in names:
@@ -148,7 +149,7 @@ def _check_model(run: RunSpec, folder: str, names: list[str]) -> None:
         )
 
 
-def _find_data(files: Files, stack: Stack, run: RunSpec, key: DataKey) -> str | Path:
+def _find_data(files: Files, stack: Stack, run: Inputs, key: DataKey) -> str | Path:
     """What pods can read as it is, or a file on this computer."""
     from huggingface_hub import constants
 
@@ -163,7 +164,7 @@ def _find_data(files: Files, stack: Stack, run: RunSpec, key: DataKey) -> str | 
         return written
     if not is_shared(written):
         return local_data(stack, run, key)
-    if not (entry := files.stat(written)) or (entry.folder and not run.script):
+    if not (entry := files.stat(written)) or (entry.folder and run.holds_rows):
         raise ZerolabError(
             f"runs.{run.name}.{key}: there is no file {written} on the lab's storage",
             f"copy it there: zerolab put {stack.name} FILE {written}",
@@ -181,7 +182,7 @@ def _upload_data(files: Files, data: str | Path, progress: Progress) -> str:
     return target
 
 
-def _find_model(files: Files, stack: Stack, run: RunSpec) -> str | Path:
+def _find_model(files: Files, stack: Stack, run: Inputs) -> str | Path:
     """Like `_find_data`, for a model that is not on the hub."""
     model = run.model
     if not is_shared(model.name):
@@ -191,7 +192,7 @@ def _find_model(files: Files, stack: Stack, run: RunSpec) -> str | Path:
     return model.name
 
 
-def place_model(files: Files, stack: Stack, run: RunSpec, progress: Progress) -> str:
+def place_model(files: Files, stack: Stack, run: Inputs, progress: Progress) -> str:
     model = run.model
     if model.kind == "hub":
         return _place_hub_model(files, model, progress)

@@ -9,7 +9,7 @@ from pathlib import Path
 from zerolab.errors import ZerolabError
 from zerolab.lab.stack import Stack
 from zerolab.lab.units import MIB
-from zerolab.training.contract.spec import RunSpec
+from zerolab.training.contract.jobs import Inputs
 
 log = logging.getLogger(__name__)
 
@@ -32,16 +32,16 @@ class Workdir:
     """Inside `folder`, and relative to it."""
 
 
-def find_workdir(stack: Stack, run: RunSpec) -> Workdir:
-    assert run.script and run.script.path
-    written, place = run.script, f"runs.{run.name}"
-    script = Path(os.path.abspath(stack.local_path(run.script.path)))
+def find_workdir(stack: Stack, run: Inputs) -> Workdir:
+    assert run.code
+    written, place = run.code, f"runs.{run.name}"
+    script = Path(os.path.abspath(stack.local_path(run.code.path)))
     folder = script.parent
     if written.workdir:
         folder = Path(os.path.abspath(stack.local_path(written.workdir)))
         if not folder.is_dir():
             raise ZerolabError(f"{place}.workdir: there is no folder {folder}", "correct the path")
-        script = script if script.is_file() else folder / run.script.path
+        script = script if script.is_file() else folder / run.code.path
     if not script.is_file():
         raise ZerolabError(f"{place}.script: there is no file {script}", "correct the path")
     if not Path(os.path.abspath(script)).is_relative_to(folder):

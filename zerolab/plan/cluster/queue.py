@@ -1,9 +1,10 @@
 """The queue: what it gives out, in which order, and for how long."""
 
-from zerolab.lab.schema import ADMINISTRATOR, Lab, Priority, Run
+from zerolab.lab.schema import ADMINISTRATOR, Lab, Run
 from zerolab.lab.units import format_duration
 from zerolab.plan.cluster.resources import FILES, Resources
 from zerolab.plan.findings import Findings
+from zerolab.training.contract.jobs import Priority
 
 DEFAULT_QUEUE = "default"
 """Kueue puts a RayJob that names no queue in the one of this name."""

@@ -11,7 +11,7 @@ from zerolab.plan.cluster.hardware import Hardware
 from zerolab.plan.fit import speed
 from zerolab.plan.memory import Estimate
 from zerolab.plan.run.pods import MEMORY, Placement, most_for_a_rank
-from zerolab.training.contract.spec import WorkerGroup
+from zerolab.training.contract.records import WorkerGroup
 
 # The rest is the filesystem's own, and keeps the drift check from warning of a full disk.
 USABLE_DISK = 0.9

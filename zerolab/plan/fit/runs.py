@@ -21,19 +21,15 @@ from zerolab.plan.run.batch import Batch, batch_options, plan_batch
 from zerolab.plan.run.data import check_data
 from zerolab.plan.run.options import zero_options
 from zerolab.plan.run.own_file import OwnFile
-from zerolab.plan.run.pods import MEMORY, job_total, place_workers, plan_pods
-from zerolab.plan.run.scripts import plan_script
+from zerolab.plan.run.pods import MEMORY, has_gpus_for, job_total, place_workers, plan_pods
+from zerolab.plan.run.scripts import check_script, job_for
 from zerolab.plan.run.zero import Zero, run_config
-from zerolab.training.contract.spec import Contract, Lora, ModelSource, Peaks, Pods, RunSpec
+from zerolab.training.contract.jobs import Train
+from zerolab.training.contract.records import ModelSource, Peaks, Pods
+from zerolab.training.contract.settings import TrainSettings
+from zerolab.training.contract.spec import Contract
 
 LORA_LEARNING_RATE = 2e-4
-_AS_WRITTEN = (
-    *("data", "data_format", "data_subset", "data_split"),
-    *("eval_data", "eval_fraction", "eval_steps"),
-    *("steps", "seed", "warmup_steps", "decay", "packing", "fused_kernels"),
-    *("checkpoint_steps", "checkpoint_minutes", "keep_checkpoints", "max_restarts"),
-    "priority",
-)
 
 
 @dataclass(frozen=True)
@@ -51,6 +47,8 @@ class RunPlan:
     batch: Batch
     precision: Precision
     contract: Contract
+    training: Train
+    """The settings for zerolab's loop. A script is planned as if it ran that loop."""
     total: Resources | None
     """What the quota counts for one submission."""
     reasons: dict[str, str]
@@ -62,10 +60,10 @@ class RunPlan:
 
     @property
     def memory_checked(self) -> bool:
-        return bool(self.choice and self.room and _sees_memory(self.room, self.contract.run))
+        return bool(self.choice and self.room and _sees_memory(self.room, self.training))
 
 
-def _sees_memory(room: Room, spec: RunSpec) -> bool:
+def _sees_memory(room: Room, spec: Train) -> bool:
     return bool(room.card) or spec.accelerator == "cpu"
 
 
@@ -76,7 +74,7 @@ class _Case:
     run: Run
     model: Model
     file: OwnFile | None
-    spec: RunSpec
+    spec: Train
 
     def config(self, zero: Zero, batch: Batch) -> dict[str, Any]:
         if self.file:
@@ -121,13 +119,9 @@ def plan_run(
     zeros = zero_options(path, run, _offloads(hardware), findings)
     spec = _spec(name, run, model, workers, hardware, findings)
     _check_keys(path, run, findings)
+    check_script(path, run, findings)
     check_targets(path, run, model, findings)
-    if workers > hardware.gpus > 0:
-        holder = "its nodes and the quota allow" if hardware.only else "the quota has"
-        holder = "your limit is" if hardware.gpus == hardware.gpu_limit else holder
-        holder = "the computer has" if hardware.is_computer else holder
-        message = f"{workers} workers need {workers} GPUs, and {holder} {hardware.gpus}"
-        findings.problem(f"{path}.workers", message, f"use at most {hardware.gpus}")
+    if not has_gpus_for(path, workers, hardware, findings):
         return None
     batch = plan_batch(path, run, workers, spec.sequence_length, findings)
     pods = room = None
@@ -147,7 +141,7 @@ def plan_run(
             _refuse_second_schedule(path, run, file, findings)
         left_open: dict[str, object] = {"schedule_follows_run": resolved.total_steps_is_default}
         if "optimizer" not in resolved.config:
-            left_open |= {"learning_rate": run.learning_rate, "weight_decay": run.weight_decay}
+            left_open["learning_rate"] = run.learning_rate
         spec = spec.model_copy(update=left_open)
     if batch is None or len(findings.problems) > known:
         return None
@@ -170,10 +164,11 @@ def plan_run(
         zero, batch = choice.best.zero, choice.best.batch
         pods = pods and _enlarged(pods, choice.best, room)
         spec = _with_choice(spec, choice.best)
-    contract = Contract(spec.model_copy(update={"pods": pods}), case.config(zero, batch))
+    spec = spec.model_copy(update={"pods": pods})
+    contract = Contract(job_for(run, spec), case.config(zero, batch))
     total = job_total(pods, hardware.gpus > 0) if pods else None
     assert run.precision
-    planned = RunPlan(zero, batch, run.precision, contract, total, {}, request, room, choice)
+    planned = RunPlan(zero, batch, run.precision, contract, spec, total, {}, request, room, choice)
     checked = choice if planned.memory_checked else None
     return replace(planned, reasons=reasons(written, run, hardware, checked))
 
@@ -211,7 +206,7 @@ def _enlarged(pods: Pods, trial: Trial, room: Room) -> Pods:
     return pods.model_copy(update={"rank_memory_bytes": size_bytes})
 
 
-def _with_choice(spec: RunSpec, trial: Trial) -> RunSpec:
+def _with_choice(spec: Train, trial: Trial) -> Train:
     peaks = Peaks(
         gpu_allocated_bytes=trial.estimate.gpu_allocated_bytes or None,
         host_bytes=trial.estimate.host_bytes_per_rank,
@@ -222,27 +217,28 @@ def _with_choice(spec: RunSpec, trial: Trial) -> RunSpec:
 
 def _spec(
     name: str, run: Run, model: Model, workers: int, hardware: Hardware, findings: Findings
-) -> RunSpec:
-    limit, adapters = model.max_length, None
+) -> Train:
+    limit = model.max_length
+    as_written = {key: getattr(run, key) for key in TrainSettings.model_fields}
     if lora := run.lora:
-        adapters = Lora(**{**dict(lora), "alpha": lora.alpha or 2 * lora.rank})
+        as_written["lora"] = lora.model_copy(update={"alpha": lora.effective_alpha})
     if run.sequence_length and limit and run.sequence_length > limit:
         message = f"{run.sequence_length} is more than the {limit} tokens that {run.model} takes"
         findings.problem(f"runs.{name}.sequence_length", message, f"use at most {limit}")
     usual_length = min(DEFAULT_SEQUENCE_LENGTH, limit or DEFAULT_SEQUENCE_LENGTH)
-    return RunSpec(
+    return Train(
         name=name,
         model=ModelSource(name=run.model, kind=model.kind, revision=model.revision),
+        data=run.data,
         workers=workers,
         accelerator="gpu" if hardware.gpus else "cpu",
         sequence_length=run.sequence_length or usual_length,
         epochs=run.epochs or 1,
-        pods=None,
-        lora=adapters,
         gradient_checkpointing=bool(run.gradient_checkpointing),
-        script=plan_script(f"runs.{name}", run, findings),
+        priority=run.priority,
+        max_restarts=run.max_restarts,
         time_limit_s=time_limit_s(f"runs.{name}", run, hardware.lab, findings),
-        **{key: getattr(run, key) for key in _AS_WRITTEN},
+        **as_written,
     )
 
 

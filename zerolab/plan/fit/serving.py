@@ -8,7 +8,7 @@ from zerolab.lab.units import GIB, MIB
 from zerolab.models.lock import Model
 from zerolab.models.shapes import Shape
 from zerolab.plan.fit.room import gib
-from zerolab.training.contract.spec import PAGE_TOKENS, STEP_TOKENS, Serving
+from zerolab.training.contract.serving import PAGE_TOKENS, STEP_TOKENS, Serving
 
 USUAL_CONTEXT = 4096
 PROCESS_BYTES = GIB

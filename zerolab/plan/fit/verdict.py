@@ -13,7 +13,7 @@ def judge(
     name: str, run: RunPlan, model: Model, hardware: Hardware, plan: Planner, findings: Findings
 ) -> None:
     path, choice, room = f"runs.{name}", run.choice, run.room
-    if run.contract.run.script:
+    if not run.contract.run.has_steps:
         what = "was checked as for zerolab's own loop" if run.memory_checked else "was not checked"
         findings.notes.append(f"{path}: this is a script, so its memory {what}.")
     elif not run.memory_checked and hardware.is_sound:
@@ -33,7 +33,7 @@ def judge(
         taken = (
             "" if hardware.lab.network.link_gbps else " (if yours differs, set network.link_gbps)"
         )
-        remedy = "a larger global_batch" + ", LoRA" * (not run.contract.run.lora)
+        remedy = "a larger global_batch" + ", LoRA" * (not run.training.lora)
         findings.notes.append(
             f"{path} will wait for the network for about "
             f"{best.time.exchange_s / best.time.total_s:.0%} of each step, at {room.link_gbps:g} "

@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from zerolab.lab.problems import Problem
-from zerolab.lab.schema import Lab, Lora
+from zerolab.lab.schema import Lab
 from zerolab.lab.units import GIB, format_size
 from zerolab.plan.cluster.computer import RESERVED_BYTES
 from zerolab.plan.cluster.hardware import Hardware, plan_hardware
@@ -20,6 +20,7 @@ from zerolab.plan.fit.choosing import Trial
 from zerolab.plan.fit.room import USABLE_DISK
 from zerolab.plan.fit.runs import RunPlan
 from zerolab.plan.run.pods import MEMORY, raises
+from zerolab.training.contract.settings import Lora
 
 Planner = Callable[[Hardware, Findings], RunPlan | None]
 
@@ -157,7 +158,7 @@ class _Search:
         return _least(map(self._completed, ways))
 
     def _shorter(self) -> _Way | None:
-        length = self._planned.contract.run.sequence_length
+        length = self._planned.training.sequence_length
         shorter = (2**power for power in range((length - 1).bit_length() - 1, 0, -1))
         ways = (self._set("sequence_length", n) for n in shorter if n >= _SHORTEST_SEQUENCE)
         return _least(map(self._completed, ways))

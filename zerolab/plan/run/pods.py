@@ -19,7 +19,7 @@ from zerolab.plan.cluster.resources import (
     Resources,
 )
 from zerolab.plan.findings import Findings
-from zerolab.training.contract.spec import Pods, WorkerGroup
+from zerolab.training.contract.records import Pods, WorkerGroup
 
 
 @dataclass(frozen=True)
@@ -64,6 +64,17 @@ class Placement:
     def pods(self) -> int:
         """With Ray's own and the file pod."""
         return sum(group.pods for group in self.groups) + BESIDE_WORKERS.pods
+
+
+def has_gpus_for(path: str, workers: int, hardware: Hardware, findings: Findings) -> bool:
+    if workers > hardware.gpus > 0:
+        holder = "its nodes and the quota allow" if hardware.only else "the quota has"
+        holder = "your limit is" if hardware.gpus == hardware.gpu_limit else holder
+        holder = "the computer has" if hardware.is_computer else holder
+        message = f"{workers} workers need {workers} GPUs, and {holder} {hardware.gpus}"
+        findings.problem(f"{path}.workers", message, f"use at most {hardware.gpus}")
+        return False
+    return True
 
 
 def place_workers(

@@ -7,7 +7,7 @@ from labs import ROOT, edited, example, plan_of
 from zerolab.jobs.backends.cluster.rayjob import job_name, ray_job
 from zerolab.jobs.submissions import new_id
 from zerolab.plan.published import config_maps
-from zerolab.training.contract.spec import Submission
+from zerolab.training.contract.records import Submission
 
 
 @pytest.mark.parametrize("run", [{}, {"gpus_per_pod": 1}, {"workers": 3, "global_batch": 6}])

@@ -11,14 +11,9 @@ from zerolab.plan.cluster.queue import PRIORITY_LABEL, QUEUE_LABEL
 from zerolab.plan.cluster.resources import HEAD, SUBMITTER, Resources
 from zerolab.plan.cluster.runtime import Runtime, code_paths
 from zerolab.plan.run.pods import worker_pod
+from zerolab.training.contract.records import WorkerGroup
 from zerolab.training.contract.scratch import swaps
-from zerolab.training.contract.spec import (
-    MOUNT_PATH,
-    SCRATCH_PATH,
-    SERVE_PORT,
-    Contract,
-    WorkerGroup,
-)
+from zerolab.training.contract.spec import MOUNT_PATH, SCRATCH_PATH, Contract
 
 RAYJOBS = "ray.io/v1/rayjobs"
 START_DEADLINE_S = 1800
@@ -29,8 +24,8 @@ _SUBMITTER_RETRIES = 20
 _CODE = "/opt/zerolab/code"
 # Batches never pass through Ray's object store, which by default takes 30% of a pod's memory.
 _OBJECT_STORE = {"object-store-memory": str(200 * 2**20)}
-# A head that names any port gets only those in its Service. Prometheus looks for `serve`.
-_SERVER_PORTS = {"gcs-server": 6379, "dashboard": 8265, "serve": SERVE_PORT}
+# A head that names any port gets only those in its Service.
+_RAY_PORTS = {"gcs-server": 6379, "dashboard": 8265}
 
 
 def job_name(run: str, submission: str) -> str:
@@ -70,13 +65,14 @@ def ray_job(contract: Contract, runtime: Runtime, queue: str | None = None) -> M
     metadata, limit_s = _metadata(contract), contract.run.time_limit_s
     if queue:
         metadata["labels"] |= {QUEUE_LABEL: queue, PRIORITY_LABEL: contract.run.priority}
-    if not (contract.run.script or contract.run.serving or contract.submission.trial):
+    if contract.run.has_steps and not contract.submission.trial:
         metadata["annotations"] = {published.PAUSES_ANNOTATION: "true"}
     submitter = _pod(contract, runtime, SUBMITTER)
     submitter["spec"]["restartPolicy"] = "Never"
     head = _pod(contract, runtime, HEAD)
-    if contract.run.serving:
-        ports = [{"name": name, "containerPort": port} for name, port in _SERVER_PORTS.items()]
+    if contract.run.head_ports:
+        named = _RAY_PORTS | contract.run.head_ports
+        ports = [{"name": name, "containerPort": port} for name, port in named.items()]
         head["spec"]["containers"][0]["ports"] = ports
     return {
         "apiVersion": "ray.io/v1",

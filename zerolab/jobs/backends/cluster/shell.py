@@ -14,36 +14,30 @@ from collections.abc import Iterator
 from zerolab.errors import ZerolabError
 from zerolab.jobs.submissions import Ref
 from zerolab.kube import Kube, Process, is_ready, path_of
-from zerolab.lab.stack import SHARED, Stack
+from zerolab.lab.stack import SHARED
 from zerolab.lab.units import format_duration
-from zerolab.plan.cluster.hardware import plan_hardware
-from zerolab.plan.findings import Findings
-from zerolab.plan.fit.runs import RunPlan
+from zerolab.plan.fit.reservation import Wish, reserve
 from zerolab.plan.published import NAMESPACE, SUBMISSION_LABEL
-from zerolab.plan.run_file import Limits, plan_idle
+from zerolab.plan.run_file import Limits, hardware_for
+from zerolab.training.contract.jobs import Shell
+from zerolab.training.contract.spec import Contract
 
 USUAL_TIME_S = 3600
 _RUN = "shell"
-_OPTIONS = {"workers": "--gpus", "gpus_per_pod": "--gpus", "time_limit": "--time"}
 _PING_S = 20
 _STDOUT, _STDERR, _STATUS, _RESIZE = 1, 2, 3, 4
 
 
-def plan_shell(
-    place: Stack, limits: Limits, user: str, gpus: int | None, time: str | None
-) -> RunPlan:
+def plan_shell(limits: Limits, user: str, gpus: int | None, time: str | None) -> Contract[Shell]:
     lab = limits.lab
-    has_gpus = plan_hardware(lab, Findings()).gpus > 0
+    hardware = hardware_for(user, lab)
+    has_gpus = hardware.gpus > 0
     if gpus is not None and bool(gpus) != has_gpus:
         why = "every worker of this lab has a GPU" if has_gpus else "this lab has no GPUs"
         raise ZerolabError(f"--gpus {gpus}: {why}", "leave the option out")
     most_s = (lab.queue and lab.queue.time_limit_s) or USUAL_TIME_S
-    run = {
-        "workers": gpus or 1,
-        "gpus_per_pod": (gpus or 1) if has_gpus else None,
-        "time_limit": time or format_duration(min(most_s, USUAL_TIME_S)),
-    }
-    return plan_idle(place, limits, user, _RUN, run, _OPTIONS)
+    wish = Wish(gpus or 1, time=time or format_duration(min(most_s, USUAL_TIME_S)))
+    return Contract(Shell(**reserve(_RUN, wish, hardware).envelope), {})
 
 
 def worker_pod(kube: Kube, ref: Ref) -> str | None:

@@ -15,7 +15,7 @@ from zerolab.jobs.submissions import (
     State,
     parse_metrics,
     state_of,
-    submitted_run,
+    submitted_job,
 )
 from zerolab.kube import ApiError, Kube, Object, path_of
 from zerolab.plan.published import NAMESPACE, RUN_LABEL, SUBMISSION_LABEL, USER_LABEL
@@ -26,7 +26,6 @@ from zerolab.training.contract.folder import (
     RESULT_FILE,
 )
 from zerolab.training.contract.results import Result
-from zerolab.training.contract.spec import Contract, RunSpec
 
 _KEEP_ENDED = timedelta(days=7)
 
@@ -39,9 +38,8 @@ def _result_of(kube: Kube, files: Files, ref: Ref, job: Object) -> Result:
     """Of an ended job that left none, or whose file NFS does not show yet."""
     if not _has_succeeded(job):
         return Result(status="failed", error=why_failed(kube, job))
-    run = submitted_run(files, ref)
-    export = Contract(RunSpec(**run), {}).export if run else MODEL_FOLDER
-    return Result(status="succeeded", export=export)
+    submitted = submitted_job(files, ref)
+    return Result(status="succeeded", export=submitted.export if submitted else MODEL_FOLDER)
 
 
 def look(kube: Kube, files: Files, ref: Ref) -> State:
@@ -72,13 +70,10 @@ def look(kube: Kube, files: Files, ref: Ref) -> State:
         with contextlib.suppress(ApiError):  # it is another member's
             _end(kube, files, ref, Result(status="failed", error=crash))
         return State(ref, "failed", crash, [])
-    run = submitted_run(files, ref) if status.get("jobStatus") == "RUNNING" else {}
-    if run.get("script"):
-        return State(ref, "running", trouble(pods), [])
-    if run.get("serving"):
-        if files.stat(f"{ref.folder}/{READY_FILE}"):
-            return State(ref, "running", trouble(pods) or "serving", [])
-        return State(ref, "starting", trouble(pods) or "loading the model", [])
+    if status.get("jobStatus") == "RUNNING" and (submitted := submitted_job(files, ref)):
+        is_ready = bool(files.stat(f"{ref.folder}/{READY_FILE}"))
+        if known := submitted.status_once_started(is_ready):
+            return State(ref, known[0], trouble(pods) or known[1], [])
     return State(ref, "starting", waiting_for(pods, status), [])
 
 

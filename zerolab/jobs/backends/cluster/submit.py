@@ -20,12 +20,13 @@ from zerolab.lab.stack import Stack
 from zerolab.plan import published
 from zerolab.plan.cluster.queue import QUEUE_LABEL, queue_of
 from zerolab.plan.cluster.resources import GPU, Resources
-from zerolab.plan.fit.runs import RunPlan
 from zerolab.plan.planner import Plan
 from zerolab.plan.published import NAMESPACE
+from zerolab.plan.run.pods import job_total
 from zerolab.plan.run_file import Limits
 from zerolab.training.contract.folder import CONTRACT_FOLDER
-from zerolab.training.contract.spec import Submission
+from zerolab.training.contract.records import Submission
+from zerolab.training.contract.spec import Contract
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +52,7 @@ def read_limits(kube: Kube) -> Limits:
 def submit_run(
     kube: Kube,
     stack: Stack,
-    run: RunPlan,
+    contract: Contract,
     limits: Limits,
     progress: Progress,
     resumes: Ref | None = None,
@@ -70,11 +71,13 @@ def submit_run(
     # Kueue does not count a job that is older than the queue.
     outside = kube.items(path_of(RAYJOBS, NAMESPACE), f"!{QUEUE_LABEL}")
     if not queue or any(map(is_active, outside)):
-        assert run.total
-        _wait_for_quota(kube, stack, run.total)
+        assert contract.run.pods
+        _wait_for_quota(
+            kube, stack, job_total(contract.run.pods, contract.run.accelerator == "gpu")
+        )
     with open_files(kube) as files:
-        paths = inputs.place(files, stack, run.contract.run, progress)
-        ref = Ref(run.contract.run.name, new_id())
+        paths = inputs.place(files, stack, contract.run.inputs, progress)
+        ref = Ref(contract.run.name, new_id())
         submission = Submission(
             id=ref.id,
             folder=ref.folder,
@@ -83,7 +86,7 @@ def submit_run(
             resumes=resumes.folder if resumes else None,
             **paths,
         )
-        contract = run.contract.with_run(submission=submission)
+        contract = contract.with_run(submission=submission)
         manifest = ray_job(contract, limits.runtime, queue)
         # So that a refusal leaves no folder.
         kube.call("POST", path_of(RAYJOBS, NAMESPACE), manifest, dryRun="All")

@@ -19,9 +19,10 @@ from zerolab.jobs.storage.files import LocalFiles
 from zerolab.jobs.submissions import RECENT_METRICS_BYTES, Ref, State, new_id, state_of
 from zerolab.lab.stack import Stack
 from zerolab.training.contract.folder import CONTRACT_FOLDER, METRICS_FILE, READY_FILE, RESULT_FILE
+from zerolab.training.contract.records import Submission
 from zerolab.training.contract.results import Result
 from zerolab.training.contract.scratch import remove_after_ranks, swap_folder
-from zerolab.training.contract.spec import Contract, Submission
+from zerolab.training.contract.spec import Contract
 
 _POLL_S = 0.5
 _STOP_S = 20
@@ -55,7 +56,7 @@ def prepare(
     """Checks the run's inputs, and writes its contract to a new folder under `root`."""
     require_extra("training")
     ref = Ref(contract.run.name, new_id(), str(root))
-    paths = inputs.find_here(stack, contract.run, root)
+    paths = inputs.find_here(stack, contract.run.inputs, root)
     submission = Submission(
         id=ref.id,
         folder=ref.folder,

@@ -1,0 +1,161 @@
+"""The kinds of job. Other code asks a job what it needs, and not which kind it is."""
+
+import shlex
+from dataclasses import dataclass
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import ConfigDict, Field
+
+from zerolab.training.contract.folder import ADAPTER_FOLDER, MODEL_FOLDER, OUTPUT_FOLDER
+from zerolab.training.contract.records import ModelSource, Peaks, Pods, Record, Submission
+from zerolab.training.contract.serving import SERVE_PORT, Serving
+from zerolab.training.contract.settings import DataFormat, TrainSettings
+
+Priority = Literal["low", "normal", "high"]
+Launcher = Literal["ray", "deepspeed"]
+NO_MODEL = ModelSource(name="", kind="hub")
+
+
+class Code(Record):
+    """A user's own program."""
+
+    path: str
+    workdir: str | None = None
+    args: tuple[str, ...] = ()
+    pip: tuple[str, ...] = ()
+    launcher: Launcher | None = None
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """What must be where a job can read it, named as the user wrote it."""
+
+    name: str
+    """The job's."""
+    model: ModelSource = NO_MODEL
+    data: str = ""
+    eval_data: str | None = None
+    data_format: DataFormat | None = None
+    holds_rows: bool = False
+    """Whether zerolab reads the data itself, and so can check it."""
+    code: Code | None = None
+
+
+class Job(Record):
+    """What every run.json has."""
+
+    format_version: Literal[2] = 2
+    name: str
+    workers: int
+    accelerator: Literal["cpu", "gpu", "auto"]
+    """`auto` takes GPUs if there is one for each worker."""
+    pods: Pods | None = None
+    """None on one computer."""
+    priority: Priority = "normal"
+    time_limit_s: int | None = None
+    max_restarts: int = 3
+    """How often it may start again from one checkpoint."""
+    predicted: Peaks | None = None
+    submission: Submission | None = None
+
+    has_steps: ClassVar[bool] = False
+    """Whether it records steps, and saves checkpoints from which it can resume."""
+    head_ports: ClassVar[dict[str, int]] = {}
+    """Those on which its Ray head listens, beside Ray's own."""
+
+    @property
+    def inputs(self) -> Inputs:
+        return Inputs(self.name)
+
+    @property
+    def export(self) -> str:
+        """The folder in which it leaves its result."""
+        return OUTPUT_FOLDER
+
+    @property
+    def headline(self) -> dict[str, str]:
+        """What sets it apart from the other kinds, for a plan or a report to show."""
+        return {}
+
+    def status_once_started(self, is_ready: bool) -> tuple[str, str] | None:
+        """The status and its message, or None where the steps decide them.
+
+        `is_ready` says whether it has written READY_FILE.
+        """
+        return "running", ""
+
+
+class Train(Job, TrainSettings):
+    """A run of zerolab's loop. It adds what the planner has settled."""
+
+    model_config = ConfigDict(strict=False)
+
+    kind: Literal["train"] = "train"
+    model: ModelSource
+    data: str
+    sequence_length: int
+    epochs: int
+    gradient_checkpointing: bool = False
+    schedule_follows_run: bool = False
+    """The scheduler's `total_num_steps` is a placeholder for the run's real number of steps."""
+    learning_rate: float | None = None
+    """For AdamW, when ds_config.json names no optimizer."""
+
+    has_steps = True
+
+    @property
+    def inputs(self) -> Inputs:
+        return Inputs(
+            self.name, self.model, self.data, self.eval_data, self.data_format, holds_rows=True
+        )
+
+    @property
+    def export(self) -> str:
+        return ADAPTER_FOLDER if self.lora and not self.lora.merge else MODEL_FOLDER
+
+    @property
+    def headline(self) -> dict[str, str]:
+        return {"length": f"{self.steps:,} steps" if self.steps else f"{self.epochs} epoch(s)"}
+
+    def status_once_started(self, is_ready: bool) -> None:
+        return None
+
+
+class Script(Job):
+    kind: Literal["script"] = "script"
+    code: Code
+    model: ModelSource = NO_MODEL
+    data: str = ""
+    eval_data: str | None = None
+
+    @property
+    def inputs(self) -> Inputs:
+        return Inputs(self.name, self.model, self.data, self.eval_data, code=self.code)
+
+    @property
+    def headline(self) -> dict[str, str]:
+        return {"script": shlex.join([self.code.path, *self.code.args])}
+
+
+class Serve(Job):
+    kind: Literal["serve"] = "serve"
+    serving: Serving
+
+    # Prometheus looks for this name.
+    head_ports: ClassVar[dict[str, int]] = {"serve": SERVE_PORT}
+
+    @property
+    def headline(self) -> dict[str, str]:
+        return {"serves": self.serving.adapter_path or self.serving.model_path}
+
+    def status_once_started(self, is_ready: bool) -> tuple[str, str]:
+        return ("running", "serving") if is_ready else ("starting", "loading the model")
+
+
+class Shell(Job):
+    """Its pods only wait, for `zerolab shell` to enter one."""
+
+    kind: Literal["shell"] = "shell"
+
+
+AnyJob = Annotated[Train | Script | Serve | Shell, Field(discriminator="kind")]

@@ -1,0 +1,66 @@
+"""The parts of which a job's run.json is made."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+ModelKind = Literal["hub", "folder", "config"]
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class ModelSource(Record):
+    name: str
+    """As the lab file has it."""
+    kind: ModelKind
+    revision: str | None = None
+
+
+class WorkerGroup(Record):
+    """Ray worker pods of one size."""
+
+    pods: int
+    ranks_per_pod: int
+    nodes: tuple[str, ...] = ()
+    """Where they must run. Empty means anywhere."""
+
+
+class Pods(Record):
+    groups: tuple[WorkerGroup, ...]
+    rank_cpu_millis: int
+    rank_memory_bytes: int
+
+    @property
+    def rank_threads(self) -> int:
+        return max(1, self.rank_cpu_millis // 1000)
+
+
+class Peaks(Record):
+    """The most that one rank is expected to hold."""
+
+    gpu_allocated_bytes: int | None
+    """None on a CPU."""
+    host_bytes: int
+
+
+class Submission(Record):
+    """One attempt at a run. Paths are as the entrypoint sees them."""
+
+    id: str
+    folder: str
+    data_path: str
+    model_path: str | None
+    """Where the model is, or where a hub model is to be put. None: Hugging Face's own cache."""
+    eval_data_path: str | None = None
+    cache_folder: str | None = None
+    """For tokenised data, which submissions share. None: the submission's own folder."""
+    resumes: str | None = None
+    """The folder of the submission that this one continues."""
+    trial: bool = False
+    """Only to be timed: it saves no checkpoint, evaluates nothing and exports no model."""
+    user: str = "admin"
+    script_path: str | None = None
+    code_path: str | None = None
+    """The script's working folder."""

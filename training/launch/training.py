@@ -1,0 +1,54 @@
+"""Runs a training job: prepares its inputs, starts its ranks, and restarts them if that helps."""
+
+from pathlib import Path
+
+from zerolab.training.contract import pausing
+from zerolab.training.contract.spec import TrainContract
+from zerolab.training.errors import RunError
+from zerolab.training.launch import restarts, takeover
+from zerolab.training.model import download
+from zerolab.training.telemetry import failures
+
+
+def run(contract: TrainContract) -> str:
+    """Returns why it failed, if it did."""
+    source, tokens = _prepare(contract)
+    from zerolab.training.launch import ray_cluster, ray_ranks
+
+    folder = Path(contract.submission.folder)
+    with ray_cluster.connected(contract):
+        while True:
+            try:
+                ray_ranks.fit(contract, source, tokens)
+                # Ranks that have paused end too, but without an export.
+                if contract.submission.trial or (folder / contract.run.export).exists():
+                    return ""
+                cause = "the pause is over"
+            except Exception as error:
+                failure = failures.explain_and_log(error, contract)
+                if not failure.retryable:
+                    return failure.message
+                cause = failure.message
+            if pausing.is_asked(folder):
+                pausing.wait(folder, restarts.newest_step(contract))
+            elif not restarts.may_start(contract):
+                return restarts.gave_up(contract, cause)
+            pausing.end(folder)
+            print(f"starting again: {cause}", flush=True)
+
+
+def _prepare(contract: TrainContract) -> tuple[Path, Path]:
+    """Fetches the model and tokenises the data: once, and before any rank loads a weight."""
+    from transformers import AutoConfig
+
+    from zerolab.training.data import preparation
+
+    run, source = contract.run, download.model_folder(contract.run.model, contract.submission)
+    limit = getattr(AutoConfig.from_pretrained(source), "max_position_embeddings", None)
+    if limit and run.sequence_length > limit:
+        raise RunError(
+            f"{run.model.name} takes {limit} tokens; set sequence_length to at most that"
+        )
+    tokens = preparation.prepare(contract, source)
+    takeover.take_over(contract, source, preparation.digest(tokens))
+    return source, tokens

@@ -1,0 +1,74 @@
+"""Pods for a job that trains nothing, such as a shell or a server."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from zerolab.errors import ZerolabError
+from zerolab.lab.problems import BadValueError
+from zerolab.lab.schema import Precision, Run
+from zerolab.lab.units import parse_duration
+from zerolab.plan.cluster.hardware import Hardware
+from zerolab.plan.cluster.queue import time_limit_s
+from zerolab.plan.findings import Findings
+from zerolab.plan.fit.room import Room, room_for
+from zerolab.plan.run.pods import has_gpus_for, place_workers, plan_pods
+from zerolab.training.contract.jobs import Priority
+from zerolab.training.contract.records import Pods
+
+_OPTIONS = {
+    "workers": "--gpus",
+    "gpus_per_pod": "--gpus",
+    "nodes": "--node",
+    "time_limit": "--time",
+}
+
+
+@dataclass(frozen=True)
+class Wish:
+    """What the command's options ask for. All workers share one pod."""
+
+    workers: int = 1
+    node: str | None = None
+    time: str | None = None
+    priority: Priority = "normal"
+
+
+@dataclass(frozen=True)
+class Reservation:
+    envelope: dict[str, Any]
+    """The fields of `Job`."""
+    pods: Pods
+    room: Room
+    precision: Precision
+
+
+def reserve(name: str, wish: Wish, hardware: Hardware) -> Reservation:
+    try:
+        asked_s = parse_duration(wish.time) if wish.time else None
+    except BadValueError as error:
+        raise ZerolabError(f"--time: {error}", error.fix) from None
+    findings, nodes = Findings(), [wish.node] if wish.node else []
+    hardware = hardware.kept_to(name, nodes, findings)
+    keys = Run.model_construct(
+        gpus_per_pod=wish.workers if hardware.gpus else None, time_limit_s=asked_s
+    )
+    limit_s = time_limit_s(name, keys, hardware.lab, findings)
+    placement = pods = None
+    if has_gpus_for(name, wish.workers, hardware, findings):
+        placement = place_workers(name, keys, wish.workers, hardware, findings)
+        pods = placement and plan_pods(name, keys, placement, hardware, findings)
+    if findings.problems:
+        first = findings.problems[0]
+        key = first.path.partition(".")[2]
+        fix = "ask for fewer" if key == "gpus_per_pod" else first.fix.partition(";")[0]
+        raise ZerolabError(f"{_OPTIONS.get(key, name)}: {first.message}", fix)
+    assert placement and pods
+    envelope = {
+        "name": name,
+        "workers": wish.workers,
+        "accelerator": "gpu" if hardware.gpus else "cpu",
+        "pods": pods,
+        "priority": wish.priority,
+        "time_limit_s": limit_s,
+    }
+    return Reservation(envelope, pods, room_for(keys, placement, hardware), hardware.precision[0])
