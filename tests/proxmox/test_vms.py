@@ -23,8 +23,13 @@ cat >/dev/null
 PROGRAM = """
 import pulumi
 from zerolab.components.config import checked_plan, without_traceback
-from zerolab.components.preflight import checked_survey
-from zerolab.components.vms import Vms
+
+try:
+    from zerolab.components.machines.preflight import checked_survey
+    from zerolab.components.machines.vms import Vms
+except ImportError:  # one test runs the release
+    from zerolab.components.preflight import checked_survey
+    from zerolab.components.vms import Vms
 
 stack, plan = checked_plan()
 with without_traceback():

@@ -13,11 +13,11 @@ from unittest import mock
 
 import torch
 
-from zerolab.training.contract import resume_rules
 from zerolab.training.contract.spec import Contract
 from zerolab.training.data import preparation
 from zerolab.training.engine import checkpoints
 from zerolab.training.engine.loop import train
+from zerolab.training.launch import takeover
 
 
 def two_steps(self, step, due=checkpoints.Checkpoints.due):
@@ -34,7 +34,7 @@ for folder in map(Path, sys.argv[2:]):
     print(f"case {contract.submission.id}", flush=True)
     if rank == 0:
         shared = [preparation.prepare(contract, source)]
-        resume_rules.take_over(contract, source, preparation.digest(shared[0]))
+        takeover.take_over(contract, source, preparation.digest(shared[0]))
     torch.distributed.broadcast_object_list(shared)
     with (
         mock.patch.object(checkpoints.Checkpoints, "due", two_steps),
