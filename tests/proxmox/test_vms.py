@@ -154,15 +154,28 @@ def test_a_strangers_vm_that_appears_during_the_deploy_is_not_adopted(start, pve
     assert pve.vms == {GPU_1: stranger()}
 
 
-def test_one_that_wins_the_very_last_moment_is_never_deleted(start, pve):
+def appearing_at_the_last_moment(pve, vm):
     def appear(call, parameters):
         if parameters.get("vmid") == str(GPU_1) and call.startswith("POST"):
-            pve.vms.setdefault(GPU_1, stranger())
+            pve.vms.setdefault(GPU_1, vm)
 
-    lab, pve.before = start(storage__protect=False), appear
+    return appear
+
+
+def test_one_that_wins_the_very_last_moment_is_never_deleted(start, pve):
+    lab = start(storage__protect=False)
+    pve.before = appearing_at_the_last_moment(pve, replace(stranger(), pool=POOL))
     assert "was not created by this stack" in lab.said(*UP, fails=True)
     assert "was not created by this stack" in lab.said(*DESTROY, fails=True)
     assert pve.vms[GPU_1].config["name"] == "payroll"
+
+
+def test_outside_the_pool_such_a_vm_is_not_even_changed(start, pve):
+    lab = start(storage__protect=False)
+    pve.before = appearing_at_the_last_moment(pve, stranger())
+    assert f"Permission check failed (/vms/{GPU_1}" in lab.said(*UP, fails=True)
+    lab.said(*DESTROY, fails=True)
+    assert pve.vms[GPU_1] == stranger()
 
 
 def test_an_id_that_was_taken_over_later_is_neither_changed_nor_deleted(start, pve):
