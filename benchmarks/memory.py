@@ -2,7 +2,7 @@
 
 Usage: python benchmarks/memory.py [FOLDER] [--rows]
 
-FOLDER is laid out like gpu-memory/, the default. docs/memory.md has the method and the columns.
+FOLDER is laid out like gpu-memory/, the default. See docs/internals/memory.md for the columns.
 """
 
 import argparse

@@ -13,10 +13,10 @@ import pulumi
 import yaml
 from pulumi import dynamic
 
-from zerolab import cache
+from zerolab.addons import ADD_ONS, KUBERAY, KUEUE, AddOn
 from zerolab.components.plain_errors import plain_errors
 from zerolab.errors import UnreachableError, ZerolabError
-from zerolab.plan.published import KUEUE, SYSTEM_NAMESPACE
+from zerolab.plan.published import SYSTEM_NAMESPACE
 
 if TYPE_CHECKING:
     from zerolab.kube import Kube
@@ -101,10 +101,10 @@ class CrdsProvider(dynamic.ResourceProvider):
 
         kube = _connect(props)
         generations = {}
-        is_kueue = props.get("operator") == KUEUE
-        for file in (cache.KUEUE if is_kueue else cache.KUBERAY).files():
+        addon = ADD_ONS[props.get("operator", KUBERAY.project)]
+        for file in addon.crd_files():
             crd = yaml.load(file.read_bytes(), yaml.CSafeLoader)
-            crd = _for_kueue(kube, crd) if is_kueue else crd
+            crd = _for_kueue(kube, crd) if addon is KUEUE else crd
             path = f"{_PATH}/{crd['metadata']['name']}"
             live = kube.call("PATCH", path, crd, fieldManager=_MANAGER, force="true")
             deadline = time.monotonic() + _ESTABLISH_S
@@ -119,26 +119,16 @@ class CrdsProvider(dynamic.ResourceProvider):
         return {**props, "generations": generations}
 
 
-class KubeRayCrds(dynamic.Resource, module="zerolab", name="Crds"):
+class Crds(dynamic.Resource, module="zerolab", name="Crds"):
     def __init__(
-        self, name: str, kubeconfig: pulumi.Input[str], opts: pulumi.ResourceOptions
+        self, name: str, addon: AddOn, kubeconfig: pulumi.Input[str], parent: pulumi.Resource
     ) -> None:
-        props = _props(kubeconfig, cache.KUBERAY)
-        super().__init__(CrdsProvider(), name, props, opts.merge(_secret()))
-
-
-class KueueCrds(dynamic.Resource, module="zerolab", name="Crds"):
-    def __init__(
-        self, name: str, kubeconfig: pulumi.Input[str], opts: pulumi.ResourceOptions
-    ) -> None:
-        props = {**_props(kubeconfig, cache.KUEUE), "operator": KUEUE}
-        super().__init__(CrdsProvider(), name, props, opts.merge(_secret()))
-
-
-def _props(kubeconfig: pulumi.Input[str], crds: cache.CrdSet) -> Properties:
-    secret = pulumi.Output.secret(kubeconfig)
-    return {"kubeconfig": secret, "checksums": crds.checksums, "generations": None}
-
-
-def _secret() -> pulumi.ResourceOptions:
-    return pulumi.ResourceOptions(additional_secret_outputs=["kubeconfig"])
+        props: Properties = {
+            "kubeconfig": pulumi.Output.secret(kubeconfig),
+            "checksums": addon.crd_checksums,
+            "generations": None,
+        }
+        if addon is not KUBERAY:  # whose state names no operator
+            props["operator"] = addon.project
+        opts = pulumi.ResourceOptions(parent=parent, additional_secret_outputs=["kubeconfig"])
+        super().__init__(CrdsProvider(), name, props, opts)

@@ -18,7 +18,7 @@ from zerolab.proxmox import ProxmoxApi
 Properties = dict[str, Any]
 
 _KEYS = ("api", "vm_id", "notes", "vm")
-_FORGET = "see 'A VM is not ours' in docs/troubleshooting.md"
+_FORGET = "see 'A VM is not ours' in docs/administrator/troubleshooting.md"
 
 
 def _own_config(props: Properties) -> Properties:

@@ -4,13 +4,11 @@ import hashlib
 import os
 import shutil
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 
 import httpx
 from filelock import FileLock
 
-from zerolab import versions
 from zerolab.errors import UnreachableError, ZerolabError
 
 
@@ -66,48 +64,3 @@ def check_sha256(file: Path, expected: str) -> None:
             f"{file} has SHA-256 {actual}, where {expected} was expected",
             "the file is damaged or is not the pinned one; fetch it again",
         )
-
-
-@dataclass(frozen=True)
-class CrdSet:
-    """An operator's CRDs, as its own repository has them."""
-
-    cache_name: str
-    url: str
-    checksums: dict[str, str]
-    module: str
-    folder_in_module: str
-
-    def files(self) -> list[Path]:
-        """Checked: from the folder in ZEROLAB_CRD_DIR, or downloaded once."""
-
-        def fetch(folder: Path) -> None:
-            for name, sha256 in self.checksums.items():
-                download(f"{self.url}/{name}", folder / name)
-                check_sha256(folder / name, sha256)
-
-        override = os.environ.get("ZEROLAB_CRD_DIR")
-        folder = Path(override) if override else cached(self.cache_name, fetch)
-        for name, sha256 in self.checksums.items():
-            if not (folder / name).is_file():
-                raise ZerolabError(f"{folder} has no {name}", f"copy it from {self.url}")
-            check_sha256(folder / name, sha256)
-        return [folder / name for name in self.checksums]
-
-
-KUBERAY_CRDS = f"kuberay-crds-{versions.KUBERAY}"
-KUBERAY = CrdSet(
-    KUBERAY_CRDS,
-    versions.KUBERAY_CRD_URL,
-    versions.KUBERAY_CRD_SHA256,
-    versions.KUBERAY_MODULE,
-    "config/crd/bases",
-)
-KUEUE = CrdSet(
-    f"kueue-crds-{versions.KUEUE}",
-    versions.KUEUE_CRD_URL,
-    versions.KUEUE_CRD_SHA256,
-    versions.KUEUE_MODULE,
-    "config/components/crd/bases",
-)
-kuberay_crd_files = KUBERAY.files

@@ -1,4 +1,4 @@
-"""Every pinned program and image. Python packages are pinned in pyproject.toml and uv.lock."""
+"""Every pinned version and checksum. Python packages are pinned in pyproject.toml and uv.lock."""
 
 from datetime import date
 from typing import NamedTuple
@@ -30,8 +30,6 @@ RAY = "2.61.0"
 
 RAY_IMAGE = f"docker.io/rayproject/ray:{RAY}-py311-cu130"
 PAUSE_IMAGE = "registry.k8s.io/pause:3.10.1"
-KUBERAY_IMAGE = f"quay.io/kuberay/operator:v{KUBERAY}"
-KUEUE_IMAGE = f"registry.k8s.io/kueue/kueue:v{KUEUE}"
 FLANNEL_IMAGE = f"ghcr.io/flannel-io/flannel:v{FLANNEL}"
 FLANNEL_CNI_IMAGE = "ghcr.io/flannel-io/flannel-cni-plugin:v1.10.0-flannel1"
 
@@ -48,16 +46,12 @@ UBUNTU_IMAGE_URL = (
 )
 UBUNTU_IMAGE_SHA256 = "04e8f2461a16a44e78a370284471f29616cdd9baf1893df25807b71f985b6c94"
 
-KUBERAY_CRD_URL = f"https://raw.githubusercontent.com/ray-project/kuberay/v{KUBERAY}/ray-operator/config/crd/bases"
 KUBERAY_CRD_SHA256 = {
     "ray.io_rayclusters.yaml": "f5c8e7119844c045d8a5503e68a6096be1cd776003ae7bbbaef253593a78b61a",
     "ray.io_raycronjobs.yaml": "111308fb86bdb250aead6e0b515ed843e0ad67ab8996a74e31dcc0d8673ee2d6",
     "ray.io_rayjobs.yaml": "2bae65f8772117ab673c59f68f4c6441bf655d16f482035078cb852aead63876",
     "ray.io_rayservices.yaml": "429a82d0569d2e05920c175005ff4e9ea875700902ac4ba6efc1af7ae612e578",
 }
-KUEUE_CRD_URL = (
-    f"https://raw.githubusercontent.com/kubernetes-sigs/kueue/v{KUEUE}/config/components/crd/bases"
-)
 KUEUE_CRD_SHA256 = {
     f"kueue.x-k8s.io_{plural}.yaml": sha256
     for plural, sha256 in {
@@ -84,8 +78,6 @@ PULUMI_LANGUAGE_MODULE = "github.com/pulumi/pulumi/sdk/v3@v3.68.0"
 PULUMI_KUBERNETES_MODULE = (
     "github.com/pulumi/pulumi-kubernetes/provider/v4@v4.0.0-20260115033456-f47bc2d6f199"
 )
-KUBERAY_MODULE = f"github.com/ray-project/kuberay/ray-operator@v{KUBERAY}"
-KUEUE_MODULE = f"sigs.k8s.io/kueue@v{KUEUE}"
 FLANNEL_MODULE = f"github.com/flannel-io/flannel@v{FLANNEL}"
 
 # conda-forge packages and the Debian release from which the sandbox is made.

@@ -2,7 +2,7 @@
 
 import pulumi
 
-from zerolab import versions
+from zerolab.addons import KUBERAY
 from zerolab.components.cluster.manifests import (
     NEAR_CONTROL_PLANE,
     UNPRIVILEGED,
@@ -11,8 +11,8 @@ from zerolab.components.cluster.manifests import (
     service_account,
     workload,
 )
-from zerolab.components.crds import KubeRayCrds
-from zerolab.plan.published import NAMESPACE, OPERATOR, SYSTEM_NAMESPACE
+from zerolab.components.crds import Crds
+from zerolab.plan.published import NAMESPACE, SYSTEM_NAMESPACE
 
 _READ = "get list watch"
 _ALL = f"{_READ} create update patch delete"
@@ -46,22 +46,22 @@ class KubeRay(pulumi.ComponentResource):
         self, name: str, kubeconfig: pulumi.Input[str], opts: pulumi.ResourceOptions | None = None
     ) -> None:
         super().__init__("zerolab:index:KubeRay", name, None, opts)
-        crds = KubeRayCrds(f"{name}-crds", kubeconfig, pulumi.ResourceOptions(parent=self))
+        crds = Crds(f"{name}-crds", KUBERAY, kubeconfig, self)
         self.namespace = Namespace(self, SYSTEM_NAMESPACE, "privileged")
-        rights = service_account(self, OPERATOR, self.namespace, _RULES)
-        operator = workload("Deployment", OPERATOR, _pod(), strategy={"type": "Recreate"})
+        rights = service_account(self, KUBERAY.deployment, self.namespace, _RULES)
+        operator = workload("Deployment", KUBERAY.deployment, _pod(), strategy={"type": "Recreate"})
         self.operator = declare(self, operator, self.namespace, depends_on=[crds, *rights])
         self.register_outputs({})
 
 
 def _pod() -> dict[str, object]:
     return {
-        "serviceAccountName": OPERATOR,
+        "serviceAccountName": KUBERAY.deployment,
         **NEAR_CONTROL_PLANE,
         "containers": [
             {
                 "name": "operator",
-                "image": versions.KUBERAY_IMAGE,
+                "image": KUBERAY.image,
                 "command": ["/manager"],
                 # One replica, which leaves the Ray clusters of other namespaces alone.
                 "args": ["--enable-leader-election=false", f"--watch-namespace={NAMESPACE}"],

@@ -4,7 +4,7 @@ import json
 
 import pulumi
 
-from zerolab import versions
+from zerolab.addons import KUEUE
 from zerolab.cache import fingerprint
 from zerolab.components.cluster.manifests import (
     NEAR_CONTROL_PLANE,
@@ -19,10 +19,11 @@ from zerolab.components.cluster.manifests import (
     service_account,
     workload,
 )
-from zerolab.components.crds import KUEUE_WEBHOOKS, KueueCrds
+from zerolab.components.crds import KUEUE_WEBHOOKS, Crds
 from zerolab.plan.cluster.queue import PODS_READY_MINUTES
-from zerolab.plan.published import APP_LABEL, FILLED_ANNOTATION, KUEUE
+from zerolab.plan.published import APP_LABEL, FILLED_ANNOTATION
 
+_NAME = KUEUE.deployment
 METRICS_PORT = 8443
 _WEBHOOK_PORT = 9443
 _HEALTH_PORT = 8081
@@ -79,30 +80,30 @@ class Kueue(pulumi.ComponentResource):
         opts: pulumi.ResourceOptions | None = None,
     ) -> None:
         super().__init__("zerolab:index:Kueue", name, None, opts)
-        crds = KueueCrds(f"{name}-crds", kubeconfig, pulumi.ResourceOptions(parent=self))
-        metadata = {"annotations": {FILLED_ANNOTATION: KUEUE}}
+        crds = Crds(f"{name}-crds", KUEUE, kubeconfig, self)
+        metadata = {"annotations": {FILLED_ANNOTATION: _NAME}}
         secrets = role_rules([("", "secrets", f"{_READ} update")])
         ports = [
             {"name": "webhooks", "port": 443, "targetPort": _WEBHOOK_PORT},
             {"name": "own-metrics", "port": METRICS_PORT, "targetPort": METRICS_PORT},
         ]
-        service = {"selector": {APP_LABEL: KUEUE}, "ports": ports}
+        service = {"selector": {APP_LABEL: _NAME}, "ports": ports}
         no_wait = {"annotations": {"pulumi.com/skipAwait": "true"}}
         in_namespace = (
-            manifest("v1", "ConfigMap", KUEUE, data={"config.json": json.dumps(_CONFIG, indent=1)}),
+            manifest("v1", "ConfigMap", _NAME, data={"config.json": json.dumps(_CONFIG, indent=1)}),
             manifest("v1", "Secret", _CERTIFICATE, metadata=metadata),
-            manifest("rbac.authorization.k8s.io/v1", "Role", KUEUE, rules=secrets),
-            role_binding(KUEUE, "Role", KUEUE, [KUEUE]),
+            manifest("rbac.authorization.k8s.io/v1", "Role", _NAME, rules=secrets),
+            role_binding(_NAME, "Role", _NAME, [_NAME]),
             manifest("v1", "Service", KUEUE_WEBHOOKS, metadata=no_wait, spec=service),
         )
         # All after the CRDs, which refuse a cluster that has a Kueue of its own.
         needs = [
-            *service_account(self, KUEUE, system, _RULES),
+            *service_account(self, _NAME, system, _RULES),
             *(declare(self, body, system, depends_on=[crds]) for body in in_namespace),
             declare(self, _webhook("Mutating", "mutate", system), depends_on=[crds]),
             declare(self, _webhook("Validating", "validate", system), depends_on=[crds]),
         ]
-        controller = workload("Deployment", KUEUE, _pod(), strategy={"type": "Recreate"})
+        controller = workload("Deployment", _NAME, _pod(), strategy={"type": "Recreate"})
         self.controller = declare(self, controller, system, depends_on=needs)
         self.register_outputs({})
 
@@ -128,13 +129,13 @@ def _webhook(kind: str, action: str, system: Namespace) -> Manifest:
 
 def _pod() -> dict[str, object]:
     return {
-        "serviceAccountName": KUEUE,
+        "serviceAccountName": _NAME,
         **NEAR_CONTROL_PLANE,
         "terminationGracePeriodSeconds": 5,
         "containers": [
             {
-                "name": KUEUE,
-                "image": versions.KUEUE_IMAGE,
+                "name": _NAME,
+                "image": KUEUE.image,
                 "command": ["/manager", "--config=/etc/kueue/config.json"],
                 # It reads its settings once, so new ones must make a new pod.
                 "env": [{"name": "SETTINGS", "value": fingerprint(_CONFIG)}],
@@ -155,7 +156,7 @@ def _pod() -> dict[str, object]:
             }
         ],
         "volumes": [
-            {"name": "config", "configMap": {"name": KUEUE}},
+            {"name": "config", "configMap": {"name": _NAME}},
             {"name": "certificate", "secret": {"secretName": _CERTIFICATE}},
         ],
     }

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pulumi
 
+from zerolab.addons import KUEUE
 from zerolab.components.addons.kueue import METRICS_PORT
 from zerolab.components.cluster.manifests import (
     ONLY_TRAINING,
@@ -22,7 +23,7 @@ from zerolab.plan.cluster.queue import DEFAULT_QUEUE, PRIORITIES, queue_of, queu
 from zerolab.plan.cluster.resources import GPU, Resources
 from zerolab.plan.cluster.runtime import POD_GROUP, POD_USER
 from zerolab.plan.planner import Plan
-from zerolab.plan.published import KEEPER, KUEUE, NAMESPACE
+from zerolab.plan.published import KEEPER, NAMESPACE
 
 _VERSION = "kueue.x-k8s.io/v1beta2"
 _LAB = "zerolab"
@@ -104,7 +105,7 @@ def _keeper(plan: Plan, system: Namespace) -> dict[str, object]:
     metrics = f"https://{KUEUE_WEBHOOKS}.{system.name}.svc:{METRICS_PORT}/metrics"
     relay = container("metrics", "queue_metrics.py", metrics, str(_RELAY_PORT))
     return {
-        "serviceAccountName": KUEUE,
+        "serviceAccountName": KUEUE.deployment,
         "terminationGracePeriodSeconds": 1,
         "tolerations": [{"key": GPU, "operator": "Exists"}],
         "securityContext": {"runAsUser": POD_USER, "runAsGroup": POD_GROUP},

@@ -97,7 +97,7 @@ def _give_up_if_hopeless(target: Target, errors: str, late: bool) -> None:
     if f"ost key for {_ALIAS} has changed" in errors or f"known for {_ALIAS} and" in errors:
         raise GoneError(
             f"{target.host} shows another host key than it did at first contact",
-            "if the machine was rebuilt, see 'Changing machines' in docs/day-two.md",
+            "if the machine was rebuilt, see 'Changing machines' in docs/administrator/day-two.md",
         )
     message = f"could not reach {target.host} over SSH: {errors}"
     if "Host key verification failed" in errors:

@@ -26,7 +26,7 @@ apply() {
   if ((GPUS)); then
     as_admin label node "$NODE" "$LABEL=true" --overwrite >&2
     within 600 has_its_gpus ||
-      fail "Kubernetes counts $(offered) of its $GPUS GPUs" "$(last_words "$PLUGIN")" "see 'A GPU is missing' in docs/troubleshooting.md"
+      fail "Kubernetes counts $(offered) of its $GPUS GPUs" "$(last_words "$PLUGIN")" "see 'A GPU is missing' in docs/administrator/troubleshooting.md"
   else
     as_admin label node "$NODE" "$LABEL-" >&2
   fi

@@ -76,7 +76,7 @@ install_toolkit() {
 }
 
 explain_missing_cards() {
-  local present log advice="see 'A GPU is missing' in docs/troubleshooting.md"
+  local present log advice="see 'A GPU is missing' in docs/administrator/troubleshooting.md"
   present=$(on_the_bus 0x03)
   log=$(dmesg 2>/dev/null | grep NVRM | tail -n 5) || true
   if [[ $log == *"I/O region"* ]]; then

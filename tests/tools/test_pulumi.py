@@ -6,7 +6,8 @@ import tarfile
 import pytest
 from loopback import serving
 
-from zerolab import cache, versions
+from zerolab import cache
+from zerolab.addons import KUBERAY
 from zerolab.errors import ZerolabError
 from zerolab.tools import pulumi
 
@@ -65,7 +66,7 @@ def test_the_users_own_pulumi_comes_first(tmp_path, monkeypatch):
 
 def test_crds_from_a_local_folder_are_checked_too(tmp_path, monkeypatch):
     monkeypatch.setenv("ZEROLAB_CRD_DIR", str(tmp_path))
-    for name in versions.KUBERAY_CRD_SHA256:
+    for name in KUBERAY.crd_checksums:
         (tmp_path / name).write_text("edited")
     with pytest.raises(ZerolabError, match="SHA-256"):
-        cache.kuberay_crd_files()
+        KUBERAY.crd_files()

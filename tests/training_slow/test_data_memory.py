@@ -1,4 +1,4 @@
-"""Data is never all in memory. With -s, this prints the figures in docs/data.md."""
+"""Data is never all in memory. With -s, this prints the figures in docs/member/data.md."""
 
 import json
 import os

@@ -1,7 +1,7 @@
 """The kinds of job. Other code asks a job what it needs, and not which kind it is."""
 
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, ClassVar, Literal
 
 from pydantic import ConfigDict, Field
@@ -31,7 +31,7 @@ class Inputs:
     """What must be where a job can read it, named as the user wrote it."""
 
     name: str
-    """The job's."""
+    """Of the run whose keys name them."""
     model: ModelSource = NO_MODEL
     data: str = ""
     eval_data: str | None = None
@@ -39,6 +39,9 @@ class Inputs:
     holds_rows: bool = False
     """Whether zerolab reads the data itself, and so can check it."""
     code: Code | None = None
+
+    def named(self, name: str) -> "Inputs":
+        return replace(self, name=name)
 
 
 class Job(Record):

@@ -36,11 +36,12 @@ def refusals(old: TrainContract, new: TrainContract) -> list[str]:
     ]
 
 
-def check(old: TrainContract, new: TrainContract) -> None:
+def check(old: TrainContract, new: TrainContract, written_in: str = "the run") -> None:
+    """`written_in` is the file or the section that has the keys of `new`."""
     if found := refusals(old, new):
         raise RunError(
             f"{old.submission.id} cannot be resumed: {'; '.join(found)}. "
-            f"Change runs.{new.run.name} back, {OR_AFRESH}"
+            f"Change {written_in} back, {OR_AFRESH}"
         )
 
 
@@ -59,6 +60,7 @@ def _fixed(contract: TrainContract) -> dict[str, object]:
     run, lora = contract.run, contract.run.lora
     optimizer = (contract.ds_config.get("optimizer") or {}).get("type") or "Adam"
     return {
+        "method": run.method,
         "revision": run.model.revision,
         "global_batch": contract.ds_config.get("train_batch_size"),
         "sequence_length": run.sequence_length,

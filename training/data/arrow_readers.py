@@ -11,6 +11,7 @@ from zerolab.training.data.formats import USED_KEYS, formats_of
 from zerolab.training.data.hub_names import WAY_AROUND_HUB, HubName, split_and_rows
 from zerolab.training.data.readers import Records
 from zerolab.training.errors import RunError
+from zerolab.training.patches.datasets_settings import confined
 
 _BATCH_ROWS = 256
 _BUFFER_BYTES = 2**20
@@ -69,7 +70,7 @@ def hub_records(
     """Streamed, so only the tokens are kept. Without `split`, the one that is meant for testing."""
     import datasets
 
-    with _explained(repository), _confined(scratch):
+    with _explained(repository), confined(scratch):
         # The prefix keeps a local folder of the same name from being taken for it.
         splits = datasets.load_dataset(
             f"hf://datasets/{repository}",
@@ -90,27 +91,6 @@ def hub_records(
             table = table.select_columns(_needed(table.column_names))
         for number, record in itertools.islice(enumerate(table, 1), rows.start, rows.stop):
             yield f"row {number}", _without_filling(record)
-
-
-@contextlib.contextmanager
-def _confined(scratch: Path) -> Iterator[None]:
-    """These settings are read from the environment at import, which may have happened already."""
-    from datasets import config
-    from huggingface_hub import constants
-
-    settings: list[tuple[Any, str, object]] = [
-        # Each is a request to another host than the hub.
-        (config, "HF_UPDATE_DOWNLOAD_COUNTS", False),
-        (config, "USE_PARQUET_EXPORT", False),
-        (config, "HF_DATASETS_CACHE", scratch),
-        (config, "DOWNLOADED_DATASETS_PATH", scratch / "downloads"),
-        (constants, "HF_HUB_CACHE", str(scratch / "hub")),
-    ]
-    with contextlib.ExitStack() as undo:
-        for module, name, value in settings:
-            undo.callback(setattr, module, name, getattr(module, name))
-            setattr(module, name, value)
-        yield
 
 
 @contextlib.contextmanager

@@ -14,8 +14,9 @@ from zerolab.training.contract.jobs import Train
 from zerolab.training.data.token_files import Row
 from zerolab.training.engine.batching import lay_out
 from zerolab.training.engine.objective import Objective, evaluating
-from zerolab.training.kernels import attention, liger, losses
+from zerolab.training.kernels import attention, losses
 from zerolab.training.kernels.checks import UnfitError, agree, is_close, passes_on_all_ranks
+from zerolab.training.patches import liger
 
 _PROBE_TOKENS = 12
 # The probe's logits are made this large, so that a cap shows even on a model that is untrained.

@@ -12,7 +12,6 @@ import deepspeed
 import torch
 from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.config import DeepSpeedConfig
-from deepspeed.runtime.fp16.unfused_optimizer import FP16_UnfusedOptimizer
 
 from zerolab.training.contract import scratch
 from zerolab.training.contract.folder import ADAPTER_FOLDER, MODEL_FOLDER
@@ -23,9 +22,10 @@ from zerolab.training.engine.checkpoints import Checkpoints, Due
 from zerolab.training.engine.stepping import RankBatch, Stepper, StepResult
 from zerolab.training.errors import RunError
 from zerolab.training.kernels.checks import note
+from zerolab.training.methods import METHODS
 from zerolab.training.model.export import export_adapter, export_model
 from zerolab.training.model.loading import load_model
-from zerolab.training.patches import swap_io
+from zerolab.training.patches import deepspeed_start, swap_io
 from zerolab.training.telemetry import peaks
 from zerolab.training.telemetry.metrics import Metrics, Step
 from zerolab.training.telemetry.peaks import GpuPeaks, Recorder
@@ -40,8 +40,7 @@ _FP16_PATIENCE = 10
 
 def train(contract: TrainContract, source: Path, tokens: Path) -> None:
     """`source` is the model's folder or config.json, and `tokens` what `prepare` wrote."""
-    # Otherwise DeepSpeed compiles this op at every start on a CPU, and fails without a compiler.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    deepspeed_start.skip_shared_memory_op()
     # Meant for DeepSpeed's authors, and repeated at every step of ZeRO-3.
     warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated", FutureWarning)
     deepspeed.init_distributed(torch.distributed.get_backend())
@@ -72,7 +71,8 @@ def _train(
         f"starts at step {done + 1}",
         flush=True,
     )
-    stepper = Stepper(engine, run.sequence_length, fast_paths.choose(engine, run).packs)
+    packed = fast_paths.choose(engine, run).packs
+    stepper = Stepper(engine, METHODS[run.method], run.sequence_length, packed)
     held_out = () if contract.submission.trial else sampler.held_out
     steps = range(done + 1, sampler.steps + 1)
     divergence = _DivergenceCheck(engine.fp16_enabled(), sampler.steps)
@@ -133,10 +133,7 @@ def _engine(contract: TrainContract, source: Path, steps: int) -> Any:
         lr_scheduler=scheduler,
         config={**_NO_TIMER, **contract.ds_config, **_OUR_OPTIMIZER, "zero_optimization": zero},
     )
-    if isinstance(engine.optimizer, FP16_UnfusedOptimizer):
-        # Stage 0 in 16 bits has made a step without gradients, which Adam would count.
-        engine.optimizer.optimizer.state.clear()
-        engine.optimizer.refresh_fp32_params()
+    deepspeed_start.forget_empty_step(engine)
     return engine
 
 
@@ -177,6 +174,7 @@ def _record(step: int, steps: int, batch: RankBatch, result: StepResult, seconds
         result.grad_norm if result.applied else None,
         batch.rank_tokens,
         [seconds * own / slowest for own in result.forward_seconds],
+        result.metrics,
     )
 
 

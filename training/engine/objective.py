@@ -10,6 +10,7 @@ from torch.nn.functional import cross_entropy
 from zerolab.training.engine.batching import MicroBatch
 from zerolab.training.kernels import attention
 from zerolab.training.kernels.losses import SlicedLoss
+from zerolab.training.patches.private_names import attention_implementation
 
 
 class Objective:
@@ -18,7 +19,7 @@ class Objective:
     def __init__(self, model: Any) -> None:
         self.model = model.get_base_model() if hasattr(model, "peft_config") else model
         self.head = self.model.get_output_embeddings()
-        self.own_attention = self.model.config._attn_implementation
+        self.own_attention = attention_implementation(self.model)
         self.packs = self.in_one_kernel = False
         self.sliced: SlicedLoss | None = None
         self.attention_kinds: set[attention.Kind] = set()

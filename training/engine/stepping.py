@@ -14,6 +14,8 @@ from zerolab.training.data.token_files import Row
 from zerolab.training.engine.batching import BatchPartitioner, MicroBatch, lay_out, tokens
 from zerolab.training.engine.objective import evaluating
 from zerolab.training.errors import RunError
+from zerolab.training.methods.base import LOSS, Method
+from zerolab.training.patches.private_names import loss_scale
 
 
 @dataclass(frozen=True)
@@ -21,15 +23,17 @@ class RankBatch:
     """A rank's part of a batch."""
 
     micro_batches: list[MicroBatch]
-    label_count: int
-    """How many tokens the whole batch learns."""
+    divisor: int
+    """The method's, for the whole batch."""
     rank_tokens: list[int]
 
 
 @dataclass(frozen=True)
 class StepResult:
     loss: float
-    """The mean over every token that the whole batch learns."""
+    """The mean over the whole batch."""
+    metrics: dict[str, float]
+    """The method's other means."""
     learning_rate: float
     grad_norm: float | None
     """Before clipping. NaN if the gradients are not finite, and None if DeepSpeed takes none."""
@@ -40,8 +44,8 @@ class StepResult:
 
 
 class Stepper:
-    def __init__(self, engine: Any, sequence_length: int, packed: bool) -> None:
-        self._engine, self._rank = engine, torch.distributed.get_rank()
+    def __init__(self, engine: Any, method: Method, sequence_length: int, packed: bool) -> None:
+        self._engine, self._method, self._rank = engine, method, torch.distributed.get_rank()
         self._on_gpu = engine.device.type == "cuda"
         workers, size = torch.distributed.get_world_size(), engine.train_micro_batch_size_per_gpu()
         self._partitioner = BatchPartitioner(workers, size, sequence_length, packed)
@@ -61,36 +65,40 @@ class Stepper:
         if self._on_gpu:
             with torch.cuda.device(self._engine.device):  # or this thread would wake GPU 0
                 micro_batches = [each.pinned() for each in micro_batches]
-        label_count = sum(int(row.learned[1:].sum()) for row in rows)
-        return RankBatch(micro_batches, label_count, [sum(map(tokens, each)) for each in by_rank])
+        rank_tokens = [sum(map(tokens, each)) for each in by_rank]
+        return RankBatch(micro_batches, self._method.divisor(rows), rank_tokens)
+
+    def _sums(self, batch: MicroBatch, scale: float = 1.0) -> dict[str, torch.Tensor]:
+        return self._method.sums(lambda: self._engine(batch.to(self._engine.device), scale=scale))
 
     def step(self, rank_batch: RankBatch) -> StepResult:
         """Nothing of ours waits for the GPU until the optimizer has stepped."""
         engine, workers = self._engine, self._partitioner.workers
         rate = engine.get_lr()[0]
         # DeepSpeed averages over the ranks. A mean of micro-batches would overweigh short rows.
-        weight = workers / max(1, rank_batch.label_count)
-        scale = weight * (engine._get_optimizer_loss_scale() or 1.0)
-        total, spans = torch.zeros((), device=engine.device), []
+        divisor = max(1, rank_batch.divisor)
+        weight = workers / divisor
+        scale = weight * loss_scale(engine)
+        sums: dict[str, torch.Tensor] = {}
+        spans = []
         for number, batch in enumerate(rank_batch.micro_batches, 1):
             is_last = number == len(rank_batch.micro_batches)
             engine.set_gradient_accumulation_boundary(is_last)
             started = self._now()
-            loss = engine(batch.to(engine.device), scale=scale)
+            found = self._sums(batch, scale)
             spans.append((started, self._now()))
-            engine.backward(loss * weight, scale_wrt_gas=False)
-            total += loss.detach()
+            engine.backward(found[LOSS] * weight, scale_wrt_gas=False)
+            sums = {name: value.detach() + sums.get(name, 0) for name, value in found.items()}
             if not is_last:
                 engine.step()  # only counts the micro-batch
         norm = self._update()
-        totals = torch.zeros(1 + workers)
-        totals[0] = total.item()
-        totals[1 + self._rank] = sum(self._seconds(*span) for span in spans)
-        torch.distributed.all_reduce(totals := totals.to(engine.device))
-        summed, *seconds = totals.tolist()
-        return StepResult(
-            summed / max(1, rank_batch.label_count), rate, norm, engine.was_step_applied(), seconds
-        )
+        own = [value.item() for value in sums.values()] + [0.0] * workers
+        own[len(sums) + self._rank] = sum(self._seconds(*span) for span in spans)
+        torch.distributed.all_reduce(reduced := torch.tensor(own, device=engine.device))
+        totals = reduced.tolist()
+        means = {name: total / divisor for name, total in zip(sums, totals, strict=False)}
+        loss = means.pop(LOSS)
+        return StepResult(loss, means, rate, norm, engine.was_step_applied(), totals[len(sums) :])
 
     def _update(self) -> float | None:
         """Returns the gradients' norm."""
@@ -113,19 +121,19 @@ class Stepper:
         return found if 0 <= found < math.inf else math.nan  # DeepSpeed writes NaN as -1
 
     def evaluate(self, rows: Sequence[Row]) -> float:
-        """The mean loss over every learned token of `rows`."""
+        """The mean loss over all of `rows`."""
         engine, size = self._engine, self._engine.train_batch_size()
         unread = iter(rows)
-        total, label_count = torch.zeros((), dtype=torch.float64, device=engine.device), 0
+        total, divisor = torch.zeros((), dtype=torch.float64, device=engine.device), 0
         with evaluating(engine):
             for rank_batch in self.rank_batches(
                 iter(lambda: list(itertools.islice(unread, size)), [])
             ):
-                label_count += rank_batch.label_count
+                divisor += rank_batch.divisor
                 for batch in rank_batch.micro_batches:
-                    total += engine(batch.to(engine.device))
+                    total += self._sums(batch)[LOSS]
         torch.distributed.all_reduce(total)
-        return total.item() / max(1, label_count)
+        return total.item() / max(1, divisor)
 
     def _now(self) -> Any:
         if not self._on_gpu:

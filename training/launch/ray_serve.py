@@ -4,7 +4,6 @@ import signal
 from pathlib import Path
 from typing import Any
 
-import ray
 from ray import serve
 from ray.serve.config import BackpressureConfig
 
@@ -13,26 +12,18 @@ from zerolab.training.contract.jobs import Serve
 from zerolab.training.contract.serving import Serving
 from zerolab.training.contract.spec import Contract
 from zerolab.training.launch.ray_cluster import connected, rank_threads, uses_gpus
+from zerolab.training.patches import replica_port
 
 # For requests that are about to be refused, or that only ask for the health.
 _SPARE_REQUESTS = 256
 _QUIET = {"log_level": "WARNING", "enable_access_log": False}
 
 
-def _keep_to_the_nodes_address() -> None:
-    """A replica takes Ray's own calls on every interface, and has no setting for that. With
-    `--here` those need no token, and the node's address is loopback."""
-    from ray.serve._private import replica
-
-    add_port, address = replica.add_port_to_grpc_server, ray.util.get_node_ip_address()
-    replica.add_port_to_grpc_server = lambda server, _: add_port(server, f"{address}:0")
-
-
 class _Replica:
     async def __init__(self, settings: Serving, gpu: bool) -> None:  # type: ignore[misc]
         from zerolab.training.serve.server import open_server  # the head needs no torch
 
-        _keep_to_the_nodes_address()
+        replica_port.bind_to_node_address()
         self._routes, self._engine = await open_server(settings, "cuda" if gpu else "cpu")
 
     def __serve_build_asgi_app__(self) -> Any:

@@ -1,52 +1,24 @@
 """Reads and writes a model's safetensors files a piece at a time."""
 
-import ctypes
 import itertools
 import json
 import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
-from torch.utils._pytree import tree_map_only
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_utils import load_state_dict
 
 from zerolab.training.errors import RunError
+from zerolab.training.patches.lazy_tensors import OnDisk, return_freed_memory
 
 SHARD_BYTES = 512 * 2**20
-_HOST = torch.device("cpu")
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
-
-
-def _return_freed_memory() -> None:
-    """glibc keeps freed blocks of under 32 MiB, and under ZeRO-3 they add up to most of a model."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
-
-
-class _OnDisk(torch.Tensor):
-    """Has a shape and a type, and is read only for as long as an operation uses it."""
-
-    place: tuple[Any, str]
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
-    def __new__(cls, like: torch.Tensor, file: Any, name: str) -> Self:
-        tensor = cls._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=_HOST)
-        tensor.place = file, name
-        return tensor
-
-    @classmethod
-    def __torch_dispatch__(cls, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        _return_freed_memory()
-        args, kwargs = tree_map_only(
-            cls, lambda tensor: tensor.place[0].get_tensor(tensor.place[1]), (args, kwargs or {})
-        )
-        return op(*args, **kwargs)
 
 
 def unread(folder: Path, shapes_only: bool) -> dict[str, torch.Tensor]:
@@ -63,7 +35,7 @@ def unread(folder: Path, shapes_only: bool) -> dict[str, torch.Tensor]:
     for file in (folder / name for name in names):
         opened = safe_open(file, "pt", backend="pread")
         for name, like in load_state_dict(file, map_location="meta").items():
-            weights[name] = like if shapes_only else _OnDisk(like, opened, name)
+            weights[name] = like if shapes_only else OnDisk(like, opened, name)
     return weights
 
 
@@ -81,7 +53,7 @@ def write(
     places: dict[str, str] = {}
     size_bytes = 0
     for number, names in enumerate(shards, 1):
-        _return_freed_memory()
+        return_freed_memory()
         shard = {name: value for name in names if (value := whole(name)) is not None}
         if not shard:
             continue

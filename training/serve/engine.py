@@ -16,6 +16,7 @@ from transformers import ContinuousBatchingConfig, GenerationConfig, LogitsProce
 from transformers.generation.continuous_batching import cb_logits_processors
 
 from zerolab.training.contract.serving import PAGE_TOKENS, STEP_TOKENS, Serving
+from zerolab.training.patches.private_names import attention_implementation
 from zerolab.training.serve.protocol import Sampling
 from zerolab.training.serve.sampling import Sampler
 
@@ -234,7 +235,7 @@ class Engine:
 
 async def start_engine(model: Any, settings: Serving, ends: list[int]) -> Engine:
     """Only a trial shows whether an architecture works with transformers' paged cache."""
-    attention, engine = model.config._attn_implementation, None
+    attention, engine = attention_implementation(model), None
     try:
         engine = Engine(_Continuous(model, settings, ends), ends)
         await engine.warm_up()

@@ -4,8 +4,8 @@ import json
 import math
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +39,8 @@ class Step:
     rank_tokens: Sequence[int] = ()
     rank_seconds: Sequence[float] = ()
     """Each rank's own work, as far as that can be told from waiting for the others."""
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    """The method's own."""
 
 
 class Metrics:
@@ -55,6 +57,7 @@ class Metrics:
             "grad_norm": _rounded(step.grad_norm),  # infinite when fp16 overflows
             "rank_tokens": list(step.rank_tokens) or None,
             "rank_seconds": [_rounded(seconds, 4) or 0.0 for seconds in step.rank_seconds] or None,
+            "metrics": {name: _rounded(value) for name, value in step.metrics.items()} or None,
         }
         line = {
             "step": step.step,
@@ -110,7 +113,8 @@ def _step_scalars(line: Line) -> Line:
     scalars = {tag: line[key] for key, tag in _TAGS.items() if line.get(key) is not None}
     for key in "rank_seconds", "rank_tokens":
         scalars |= {f"{key}/{rank}": value for rank, value in enumerate(line.get(key, ()))}
-    return scalars
+    metrics = line.get("metrics", {}).items()
+    return scalars | {f"metrics/{name}": value for name, value in metrics if value is not None}
 
 
 def _evaluation_scalars(line: Line) -> Line:

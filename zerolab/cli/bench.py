@@ -70,9 +70,9 @@ def bench(
     # A trial must not outlive this command.
     for ending in signal.SIGTERM, signal.SIGHUP:
         signal.signal(ending, signal.default_int_handler)
-    with transfer_progress() as progress, planned.naming_own_keys():
+    with transfer_progress() as progress:
         runner = trials.Trials(planned, progress)
-        outcomes = list(trials.run_trials(runner, run, to_try, _Lines().show))
+        outcomes = list(trials.run_trials(runner, to_try, _Lines().show))
 
     rows = list(map(_row, outcomes))
     baseline = next((row["tokens_per_s"] for row in rows if row["variant"] == BASELINE), None)

@@ -36,10 +36,9 @@ def start_and_follow(
     """`origin` is the run or the submission to resume."""
     target = planned.target
     print_notes(planned.notes)
-    with planned.naming_own_keys():
-        resumes = find_resumed(planned, origin)
-        with transfer_progress() as progress:
-            ref = planned.start(progress, resumes)
+    resumes = find_resumed(planned, origin)
+    with transfer_progress() as progress:
+        ref = planned.start(progress, resumes)
     if target.lab is None:
         conclude(_watch_here(ref), None, as_json)
     err.print(
@@ -59,7 +58,7 @@ def find_resumed(planned: "PlannedRun", origin: str | None) -> "Ref | None":
     if not origin:
         return None
     with planned.target.open() as backend:
-        found = find_origin(backend, planned.run.contract, origin)
+        found = find_origin(backend, planned.run.contract, origin, planned.written_in)
     err.print(f"Resuming {found.ref.run} {found.ref.id} after step {found.step}.")
     return found.ref
 

@@ -17,7 +17,7 @@ _PULUMI = """\
 
 
 def init(
-    folder: Annotated[Path, typer.Argument(metavar="DIR")],
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The folder for it.")],
     from_proxmox: Annotated[
         str | None,
         typer.Option(

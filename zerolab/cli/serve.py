@@ -63,7 +63,9 @@ def serve(
     context: Annotated[
         int | None,
         typer.Option(
-            min=16, max=2**24, help="Tokens of a prompt and its answer. Default: to 4096."
+            min=16,
+            max=2**24,
+            help="Tokens of a prompt and its answer. Default: the model's, up to 4096.",
         ),
     ] = None,
     max_batch: Annotated[

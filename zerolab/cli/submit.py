@@ -59,7 +59,7 @@ def submit(
     from zerolab.jobs.storage import inputs
 
     print_notes(planned.notes)
-    with planned.naming_own_keys(), target.open() as backend:
+    with target.open() as backend:
         find_resumed(planned, origin)
         inputs.check(backend.files, planned.file, planned.run.contract.run.inputs)
     if as_json:

@@ -1,7 +1,5 @@
 """A run that is planned and can be started, from a lab file or a run file, on a lab or here."""
 
-import contextlib
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from zerolab.computer import inspect_computer
@@ -32,6 +30,12 @@ class PlannedRun:
     lab_plan: Plan | None = None
     """The plan of the lab file that has the run."""
 
+    @property
+    def written_in(self) -> str:
+        """The section of the lab file that has the run's keys, or the run file."""
+        path = self.file.run_path(self.run.contract.run.name)
+        return str(path) if path.in_lab_file else self.file.label
+
     def start(
         self, progress: Progress, resumes: Ref | None = None, trial: RunPlan | None = None
     ) -> Ref:
@@ -40,35 +44,17 @@ class PlannedRun:
         On this computer, nothing runs before `process.run_here`.
         """
         run, target = trial or self.run, self.target
+        trial_of = self.run.contract.run.name if trial else ""
         if target.lab is None:
             # A lab file's run was planned for the lab's cards, which this computer may lack.
             contract = run.contract.with_run(accelerator="auto") if self.lab_plan else run.contract
-            return process.prepare(self.file, contract, target.runs_folder, bool(trial), resumes)
+            return process.prepare(self.file, contract, target.runs_folder, trial_of, resumes)
         if self.lab_plan:
             submit.check_deployed(target.kube, self.file, self.lab_plan, target.run)
         limits = submit.read_limits(target.kube)
         return submit.submit_run(
-            target.kube, self.file, run.contract, limits, progress, resumes, bool(trial)
+            target.kube, self.file, run.contract, limits, progress, resumes, trial_of
         )
-
-    @contextlib.contextmanager
-    def naming_own_keys(self) -> Iterator[None]:
-        """Checks name keys as a lab file has them, under `runs.<name>`."""
-        try:
-            yield
-        except ZerolabError as error:
-            if self.lab_plan:
-                raise
-            path = f"runs.{self.run.contract.run.name}"
-            texts = (error.message, error.fix)
-            refusal = ZerolabError(
-                *(
-                    t.replace(f"{path}.", "").replace(f"{path} ", f"{self.file.label} ")
-                    for t in texts
-                )
-            )
-            refusal.exit_code = error.exit_code
-            raise refusal from None
 
 
 def plan_target(target: Target, priority: Priority | None = None) -> PlannedRun:

@@ -22,7 +22,7 @@ class Origin:
     step: int
 
 
-def find_origin(backend: Backend, contract: Contract, which: str) -> Origin:
+def find_origin(backend: Backend, contract: Contract, which: str, written_in: str) -> Origin:
     """`which` is a run, for its newest submission that has a checkpoint, or a submission's id."""
     if not contract.run.has_steps:
         raise UsageError(
@@ -44,7 +44,7 @@ def find_origin(backend: Backend, contract: Contract, which: str) -> Origin:
             )
             try:
                 old = Contract(read_job(run), json.loads(config)).of_kind(Train)
-                resume_rules.check(old, new)
+                resume_rules.check(old, new, written_in)
             except RunError as error:
                 raise ZerolabError(str(error)) from None
             keys = ("steps", "epochs", "lora")  # with `lora.merge`, only the export would differ

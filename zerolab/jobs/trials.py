@@ -85,7 +85,7 @@ def _is_whole(history: History) -> bool:
 
 
 def run_trials(
-    trials: Trials, run: str, variants: Sequence[Variant], show: Callable[[Variant, State], None]
+    trials: Trials, variants: Sequence[Variant], show: Callable[[Variant, State], None]
 ) -> Iterator[Outcome]:
     """One after another. After Ctrl-C, the one in flight is `stopped` and the rest `skipped`."""
     started, over = False, ""
@@ -109,11 +109,7 @@ def run_trials(
             outcome = Outcome(variant, "failed", str(error), ref)
             over = "an earlier trial may still be running"
         except ZerolabError as error:
-            # Checks of the data and the model name keys, which the lab file has under the run.
-            keys = f"runs.{variant.planned.contract.run.name}.", f"runs.{run}."
-            refusal = ZerolabError(error.message.replace(*keys), error.fix.replace(*keys))
-            refusal.exit_code = error.exit_code
             if not started:  # bad data, or a lab that is busy or not deployed: the same for all
-                raise refusal from None
-            outcome = Outcome(variant, "failed", str(refusal), ref)
+                raise
+            outcome = Outcome(variant, "failed", str(error), ref)
         yield outcome

@@ -6,7 +6,25 @@ from dataclasses import dataclass
 from zerolab.errors import ZerolabError
 from zerolab.training.errors import BadValueError, either, suggest
 
-__all__ = ["BadValueError", "InvalidLabError", "Problem", "either", "suggest"]
+__all__ = ["BadValueError", "InvalidLabError", "Problem", "RunPath", "either", "suggest"]
+
+
+@dataclass(frozen=True)
+class RunPath:
+    """Where a run's keys stand, so that a message names them as the user's file has them."""
+
+    name: str
+    in_lab_file: bool = True
+    """A lab file has them under `runs.<name>`, and a run file at the left margin."""
+
+    def __str__(self) -> str:
+        return f"runs.{self.name}" if self.in_lab_file else "the run"
+
+    def key(self, key: str) -> str:
+        return f"{self}.{key}" if self.in_lab_file else key
+
+    def note(self, text: str) -> str:
+        return f"{self}: {text}" if self.in_lab_file else text
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """From a stack file to a `Lab`, or to every problem with it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, get_args
 
@@ -48,6 +48,8 @@ class Reading:
     """Without the runs that have problems, so that the rest can be planned in the same pass."""
     problems: list[Problem]
     document: Document
+    root: KeyPath = ROOT
+    """Where in the document the problems' paths start."""
 
     @property
     def written(self) -> Any:
@@ -55,7 +57,7 @@ class Reading:
         return _as_typed(self.document.data["config"][LAB_KEY], self.document)
 
     def locate(self, problem: Problem) -> Problem:
-        line = self.document.line((*ROOT, *problem.path.split(".")))
+        line = self.document.line((*self.root, *problem.path.split(".")))
         return problem if problem.line else replace(problem, line=line)
 
 
@@ -76,13 +78,16 @@ def read_lab(stack: Stack) -> Reading:
     return Reading(lab, problems + invalid, document)
 
 
-def validate_lab(data: Any, document: Document) -> tuple[Lab | None, list[Problem]]:
+def validate_lab(
+    data: Any, document: Document, show: Callable[[KeyPath], str] | None = None
+) -> tuple[Lab | None, list[Problem]]:
+    """`show` writes a problem's path. By default it starts at the lab."""
     data = _as_typed(data, document)
     try:
         return Lab.model_validate(data), []
     except ValidationError as failure:
         errors = failure.errors()
-    problems = list(dict.fromkeys(_problem(error, document) for error in errors))
+    problems = list(dict.fromkeys(_problem(error, document, show or _dotted) for error in errors))
     # A misspelt key is one problem, not also a missing one.
     meant = {(p.path.rpartition(".")[0], p.fix) for p in problems}
     problems = [
@@ -137,15 +142,15 @@ def _config_problems(config: Mapping[str, Any], document: Document) -> Iterator[
             yield Problem(key, "stands beside config", f"indent it under {LAB_KEY}", line)
 
 
-def _problem(error: ErrorDetails, document: Document) -> Problem:
+def _problem(error: ErrorDetails, document: Document, show: Callable[[KeyPath], str]) -> Problem:
     path = tuple(str(part) for part in error["loc"] if part != "[key]")
     if path[:1] in _NAMED and path[1:] and path[1] in _keys(_section_at(path[:2])):
         message = f"stands among the {path[0]}, so it is read as the name of one"
         line = document.line((*ROOT, *path[:2]))
-        return Problem(_dotted(path[:2]), message, "indent it under its entry's name", line)
+        return Problem(show(path[:2]), message, "indent it under its entry's name", line)
     spelling = document.spellings.get((*ROOT, *path))
     message, fix = _explain(error, path, spelling)
-    return Problem(_dotted(path), message, fix, document.line((*ROOT, *path)))
+    return Problem(show(path), message, fix, document.line((*ROOT, *path)))
 
 
 def _explain(error: ErrorDetails, path: KeyPath, spelling: str | None) -> tuple[str, str]:
@@ -213,7 +218,7 @@ def _key_advice(path: KeyPath) -> str:
     if _OTHER_NAMES.get(key) in keys:
         return f"did you mean {_OTHER_NAMES[key]}?"
     for name, field in _section_at(path[:-1]).model_fields.items():
-        inner = _section_in(field.annotation)
+        inner = section_in(field.annotation)
         if inner and key in _keys(inner) and (name,) not in _NAMED:
             return f"did you mean {name}: {{{key}: ...}}?"
     return suggest(key, keys) if keys else "remove it"
@@ -223,10 +228,10 @@ def _keys(section: type[BaseModel]) -> list[str]:
     return [field.alias or name for name, field in section.model_fields.items()]
 
 
-def _section_in(annotation: object) -> type[BaseModel] | None:
+def section_in(annotation: object) -> type[BaseModel] | None:
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         return annotation
-    return next(filter(None, map(_section_in, get_args(annotation))), None)
+    return next(filter(None, map(section_in, get_args(annotation))), None)
 
 
 def _section_at(path: KeyPath) -> type[BaseModel]:
@@ -234,7 +239,7 @@ def _section_at(path: KeyPath) -> type[BaseModel]:
         path = path[:1] + path[2:]  # the second part is the user's own name
     section: type[BaseModel] = Lab
     for key in path:
-        section = _section_in(section.model_fields[key].annotation) or section
+        section = section_in(section.model_fields[key].annotation) or section
     return section
 
 

@@ -8,6 +8,7 @@ from zerolab.errors import UsageError
 from zerolab.lab.access_file import labs_in
 from zerolab.lab.document import Document, read_document
 from zerolab.lab.fields import name_like
+from zerolab.lab.problems import RunPath
 from zerolab.lab.stack import Stack
 
 NAME_KEY = "name"
@@ -28,6 +29,9 @@ class RunFile(Stack):
     @property
     def lock_file(self) -> Path:
         return self.file.with_suffix(".lock.json")
+
+    def run_path(self, name: str) -> RunPath:
+        return RunPath(name, in_lab_file=False)
 
     def read(self) -> tuple[str, dict[str, Any], Document]:
         """Returns the run's name, its other keys, and the document that has their lines."""

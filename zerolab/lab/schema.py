@@ -1,4 +1,7 @@
-"""The lab file. `None` means "derive it". Rules that span keys are in `zerolab.plan`."""
+"""The lab file. `None` means "derive it". Rules that span keys are in `zerolab.plan`.
+
+A key's docstring is its row in docs/reference/, which `make docs` writes.
+"""
 
 from typing import Annotated, Any, Literal, get_args
 
@@ -59,26 +62,36 @@ Precision = Literal["bf16", "fp16", "fp32"]
 
 class Image(Section):
     url: Annotated[Text, matching(r"https?://\S+", "a web address", "https://example.org/a.img")]
+    """Where the Proxmox host downloads it."""
     sha256: Annotated[Text, matching(r"[0-9a-fA-F]{64}", "a SHA-256 sum", "sha256sum prints it")]
+    """Of that file."""
 
 
 class Proxmox(Section):
     endpoint: Endpoint
+    """Any one host of the cluster, like `https://pve1:8006`."""
     datastore: Identifier = "local-lvm"
-    """Holds the VMs' disks."""
+    """For the VMs' disks. It must have room for all of them, even if it is thin."""
     shared_datastore: Identifier | None = None
-    """For the disk of /shared, if it is to be elsewhere."""
+    """For the disk of `/shared`. Default: `datastore`."""
     scratch_datastore: Identifier | None = None
+    """For scratch disks. Default: `datastore`."""
     image_datastore: Identifier = "local"
+    """Holds the downloaded image, as content kind `import`."""
     bridge: Identifier = "vmbr0"
+    """The host's bridge for the VMs."""
     pool: Identifier | None = None
-    """The resource pool of the lab's VMs, which are all that its token may change."""
+    """The VMs' resource pool, which is all that the token may change. Default:
+    `zerolab-STACK-ADDRESS`, with the control plane's address."""
     image: Image | None = None
-    """An uncompressed qcow2 cloud image, in place of the pinned one."""
+    """An uncompressed qcow2 file, whatever its name. Default: a dated Ubuntu 24.04 cloud image."""
     template: VmId | None = None
-    """To clone, in place of any image."""
+    """A template's id, to clone in place of an image: Ubuntu 24.04 with cloud-init, bootable by
+    UEFI, and with one disk, on `scsi0`."""
     ca_file: Text | None = None
+    """For Proxmox's own certificate, its `pve-root-ca.pem`. Default: the system's trust store."""
     insecure: Flag = False
+    """Accepts any certificate."""
 
 
 class Ssh(Section):
@@ -87,7 +100,9 @@ class Ssh(Section):
     user: Annotated[Text, matching(r"\w[\w.@-]*", "a user name", "ubuntu")] | None = None
     """Root, or a user whose sudo asks for no password."""
     port: Annotated[Count, Field(le=65535)] | None = None
+    """Of every machine."""
     key_file: Text | None = None
+    """A private key."""
 
 
 class Sandbox(Section):
@@ -96,95 +111,134 @@ class Sandbox(Section):
 
 class Network(Section):
     cidr: Subnet | None = None
+    """The nodes' subnet. Needed for `proxmox`, and for `ssh` with a proxy."""
     gateway: Address | None = None
+    """Needed for `proxmox`."""
     vlan: Annotated[Count, Field(le=4094)] | None = None
+    """For VMs only."""
     mtu: Annotated[Count, Field(ge=1280, le=9216)] | None = None
+    """For VMs only. Default: the bridge's."""
     dns: Annotated[list[Address], Field(max_length=3), SEVERAL] = []
-    """Without any, VMs get their Proxmox host's."""
+    """Up to three servers, for VMs only. Default: the Proxmox host's."""
     ntp: Annotated[list[HostName], SEVERAL] = []
+    """Servers for systemd-timesyncd. Default: the image's."""
     proxy: Proxy | None = None
+    """An HTTP proxy without a password, for apt, containerd and pods. A Proxmox host uses its own,
+    and your computer `HTTPS_PROXY`."""
     no_proxy: Annotated[
         list[Annotated[Text, matching(r"[\w.*][\w.:/-]*", "a host or a range", ".example.org")]],
         SEVERAL,
     ] = []
-    """Beside the lab's own ranges and names."""
+    """Hosts, `.domains` and ranges to reach directly. The lab's own are always added. apt knows
+    only single hosts."""
     ca_file: Text | None = None
-    """A private certificate authority, for nodes and pods to trust."""
+    """A private certificate authority as PEM, up to 512 KiB, for nodes and pods to trust."""
     jump_host: JumpHost | None = None
+    """`user@host:port`, or a name from your SSH configuration. `ssh` must get in without a
+    question. SSH and the Kubernetes API go through it; the Proxmox API does not."""
     link_gbps: Annotated[Real, Field(ge=0.01, le=1600)] | None = None
-    """The speed of the network between hosts, by which ZeRO settings are ranked."""
+    """The speed between hosts, by which ZeRO settings are ranked. Default: 10."""
     pod_cidr: Subnet = "10.244.0.0/16"
+    """Must not overlap `service_cidr`, `cidr`, or anything that nodes talk to."""
     service_cidr: Subnet = "10.96.0.0/12"
+    """The range of Services, under the same rule."""
 
 
 class Nvidia(Section):
     driver: DriverVersion | None = None
+    """A branch, or one version in quotes. Default: 580."""
     p2p: Flag = False
-    """Whether NCCL may copy straight between cards. Under an IOMMU that often hangs."""
+    """Lets NCCL copy straight between cards. Under passthrough that often hangs, so run `zerolab
+    verify` after turning it on."""
     runtime_class: Name | None = None
-    """For a cluster that exists already, if its GPU pods need one."""
+    """For `kubeconfig`, where zerolab installs no driver or device plugin: the RuntimeClass of GPU
+    pods."""
 
 
 class Gpus(Section):
     model: CardName
+    """Like `rtx-3090`, `RTX 3090` or `NVIDIA A100-SXM4-80GB`."""
     pci: Annotated[list[PciAddress], SEVERAL] = []
     """The cards' addresses on the Proxmox host."""
     nvswitches: Annotated[list[PciAddress], SEVERAL] = []
-    """Those of an HGX board's switches, without which its cards do not work."""
+    """The addresses of an HGX board's switches, without which its cards do not work."""
     count: Annotated[Count, Field(le=16)] | None = None
-    """For machines that exist already."""
+    """In place of `pci`, except for `proxmox`."""
     memory_bytes: SizeBytes | None = Field(default=None, alias="memory")
-    """Of each card, in place of the table's figure."""
+    """Of each card, as `nvidia-smi` shows it. Default: the model's."""
 
 
 class Node(Section):
     role: Annotated[Role, one_of("control-plane", "worker", "storage")] = "worker"
+    """A lab has exactly one control plane, and at most one storage node, which is outside
+    Kubernetes."""
     host: Identifier | None = None
     """The Proxmox host."""
     address: Address | None = None
+    """The machine's IPv4 address, outside the cluster's own ranges. Not for `sandbox`."""
     gpus: Gpus | None = None
+    """Its cards. Runs need Turing or later."""
     cores: Annotated[Count, Field(le=4096)] | None = None
+    """`pulumi up` refuses a machine that has fewer. Default: 4 for each GPU (or once, without
+    GPUs), plus the system's share."""
     memory_bytes: SizeBytes | None = Field(default=None, alias="memory")
+    """`pulumi up` refuses a machine that has less. Default: 16Gi for each GPU (or once, without
+    GPUs), plus the system's share."""
     disk_bytes: SizeBytes | None = Field(default=None, alias="disk")
+    """A VM's system disk. Default: 100Gi, or 40Gi without training."""
     scratch_bytes: SizeBytes | None = Field(default=None, alias="scratch")
+    """The size of a VM's XFS disk at `/var/lib/zerolab/scratch`, for NVMe offload."""
     vm_id: VmId | None = None
+    """The VM's id. Default: from the address, so that 192.0.2.11 gets 100002011."""
     cpu_type: (
         Annotated[Text, matching(r"host|custom-[\w.-]+", "host or a custom model", "custom-mine")]
         | None
     ) = None
+    """`host`, or a `custom-` model. Intel's desktop processors need one with fewer address bits for
+    their GPUs, which the doctor prints. Default: `host`."""
     datastore: Identifier | None = None
+    """For a host that has its own. Default: `proxmox.datastore`."""
     template: VmId | None = None
-    """Like `datastore`, in place of the one under `proxmox`."""
+    """For a host that has its own. Default: `proxmox.template`."""
     training: Flag | None = None
-    """Whether training pods run here: on workers, and on a control plane that has GPUs."""
+    """Whether training pods run here. Default: true on workers, and on a control plane with
+    GPUs."""
 
 
 class Quota(Section):
     cpu_millis: CpuMillis | None = Field(default=None, alias="cpu")
+    """May be lowered, never raised. Default: the sum of the nodes' room."""
     memory_bytes: SizeBytes | None = Field(default=None, alias="memory")
+    """May be lowered, never raised. Default: the sum of the nodes' room."""
     gpus: Annotated[Whole, Field(le=MAX_WORKERS)] | None = None
+    """May be lowered, never raised. Default: the sum of the nodes' room."""
     pods: Count | None = None
+    """The most pods at once. Default: 2 + twice the number of GPUs or of nodes, whichever is
+    larger, and at least 10."""
 
 
 class Storage(Section):
     size_bytes: SizeBytes | None = Field(default=None, alias="size")
+    """Of the VM's disk for `/shared`. On `ssh` and `sandbox` machines that is a folder,
+    `/srv/zerolab/shared`, with the space that its disk has. Default: 500Gi."""
     nfs: Annotated[Text, matching(r"\w[\w.-]*:/.*", "an NFS export", "nas:/export/lab")] | None = (
         None
     )
+    """`host:/export`, in place of a node of the lab. User 1000 must be able to write there."""
     protect: Flag = True
-    """Whether Pulumi refuses to remove what serves /shared."""
+    """While true, `pulumi destroy` is refused."""
 
 
 class Queue(Section):
     time_limit_s: Seconds | None = Field(default=None, alias="time_limit")
-    """For every job, from when it leaves the queue."""
+    """For every job, from when it leaves the queue. Like `90m`, `12h` or `2d`."""
     gpus_per_member: Annotated[Count, Field(le=MAX_WORKERS)] | None = None
     """What one member's jobs may hold together."""
 
 
 class User(Section):
     gpus: Annotated[Count, Field(le=MAX_WORKERS)] | None = None
-    """In place of the queue's `gpus_per_member`."""
+    """What this member's jobs may hold together. Default: `queue.gpus_per_member`."""
 
 
 def _named(value: object) -> object:
@@ -201,7 +255,7 @@ def _named(value: object) -> object:
 
 class Drift(Section):
     ignore: Annotated[list[Text], SEVERAL] = []
-    """Differences that are meant, each as `RESOURCE FIELD`, where * stands for any text."""
+    """Differences that are meant, each as `RESOURCE FIELD`, where `*` stands for any text."""
 
 
 def _not_cpu(value: object) -> object:
@@ -214,54 +268,82 @@ def _not_cpu(value: object) -> object:
 
 class Zero(Section):
     stage: Annotated[Whole, Field(le=3)] | None = None
+    """0 to 3. Default: chosen."""
     offload: (
         Annotated[Offload, one_of("none", "optimizer", "all", "nvme"), BeforeValidator(_not_cpu)]
         | None
     ) = None
+    """`optimizer` keeps its state in RAM, `all` the parameters too, and `nvme` both on the nodes'
+    `scratch`. The last two imply stage 3. Default: chosen."""
     bucket_size: Annotated[Whole, Field(ge=1000)] | None = None
-    """The elements that are reduced or gathered at once."""
+    """The elements that are reduced or gathered at once. Default: chosen."""
 
 
 class Run(TrainSettings):
     """Adds the keys that the planner uses or settles."""
 
     enabled: Flag = True
-    """A run that is not enabled is neither planned nor published."""
+    """false parks the run: it is neither planned nor published."""
     check_memory: Flag = True
-    """Whether a run that does not fit is refused."""
+    """false plans a run that does not fit, with the setting that is nearest to fitting."""
     script: Text | None = None
-    """A Python program to run in place of zerolab's. `model` and `data` are then optional."""
+    """A Python file to run in place of zerolab's loop. `model` and `data` are then optional."""
     args: Arguments = []
+    """A script's arguments. No shell reads them."""
     workdir: Text | None = None
-    """The folder that is copied for it. Default: the script's own."""
+    """The folder that is copied with a script, and in which it runs. Default: the script's own."""
     pip: Requirements = []
+    """For a script: requirements, a `requirements.txt` or wheels, installed beside the lab's
+    packages for this job alone."""
     launcher: Annotated[Launcher, one_of(*get_args(Launcher))] | None = None
-    """`ray` starts it once, and `deepspeed` for each rank. Default: by whether it imports Ray."""
+    """`ray` starts a script once, and `deepspeed` for each rank. Default: `ray` if the script
+    imports it."""
     priority: Annotated[Priority, one_of(*get_args(Priority))] = "normal"
+    """Its place in the queue."""
     time_limit_s: Seconds | None = Field(default=None, alias="time_limit")
+    """From when it leaves the queue. Default: `queue.time_limit`."""
     model: Text = Field(default="", validate_default=True)
-    """A hub name, a folder, or a config.json to train from random weights."""
+    """A hub name, a folder, or a `config.json` (random weights, with the tokenizer beside it)."""
     revision: Text | None = None
-    """A hub model's branch, tag or commit."""
+    """A hub model's branch, tag or commit. Default: the newest."""
     data: Text = Field(default="", validate_default=True)
-    """A file, or the name of a data set on the hub."""
+    """A file, or `owner/name` on the hub."""
     workers: Annotated[Count, Field(le=MAX_WORKERS)] | None = None
+    """Ranks. Default: every GPU of the quota; without GPUs, one for each training node."""
     nodes: Annotated[list[Name], SEVERAL] = []
-    """Where its workers may run. Without any, on every node that trains."""
+    """Where its workers may run, such as on the larger cards. The defaults of `workers` and
+    `precision` follow them. Default: all that train."""
     gpus_per_pod: Count | None = None
+    """The size of a worker pod. Default: a pod on each node, which holds its GPUs."""
     cpu_per_worker_millis: CpuMillis | None = Field(default=None, alias="cpu_per_worker")
+    """A request, and no limit. Default: its share of the quota."""
     memory_per_worker_bytes: SizeBytes | None = Field(default=None, alias="memory_per_worker")
+    """A limit. Default: its share of the quota."""
     global_batch: Count | None = None
-    """Rows in one optimizer step, over all workers."""
+    """Rows in a step: `workers` x `micro_batch` x accumulation. Default: about 8 for each
+    worker."""
     micro_batch: Count | None = None
+    """Rows in one pass of one worker. Default: chosen."""
     sequence_length: Annotated[Count, Field(ge=2)] | None = None
+    """Longer rows are cut, and counted in the log. Default: 512, or the model's limit if that is
+    less."""
     zero: Zero | None = None
+    """DeepSpeed's ZeRO setting."""
     deepspeed_config: Text | None = None
+    """In place of `zero`, a preset: `zero_stage1`, `zero_stage2`, `zero_stage3`, each also with
+    `_offload`, or `zero_stage3_offload_all`. Or the path of your own file: what it sets counts as
+    set by the run, and its `"auto"` values follow the run."""
     precision: Annotated[Precision, one_of("bf16", "fp16", "fp32")] | None = None
+    """Of the weights and the passes. Default: `bf16`; `fp16` if a card is older than Ampere; `fp32`
+    without GPUs."""
     gradient_checkpointing: Flag | None = None
+    """Computes every decoder layer again in the backward pass. Default: chosen."""
     epochs: Count | None = None
+    """The run's length, unless `steps` is set. Default: 1."""
     learning_rate: Annotated[Real, Field(gt=0, le=1)] = 2e-5
+    """AdamW's. Default: 2e-5, or 2e-4 with LoRA."""
     gradient_clipping: Real = 1.0
+    """The most that the gradients' norm may be."""
     max_restarts: Whole = 3
     """How often a submission starts again by itself from one checkpoint."""
 
@@ -279,22 +361,33 @@ class Run(TrainSettings):
 
 class Lab(Section):
     schema_version: Annotated[Count, Field(le=1)] = Field(default=1, alias="schema")
+    """The version of this file's format."""
     proxmox: Proxmox | None = None
+    """VMs that the stack creates."""
     ssh: Ssh | None = None
+    """Hosts that exist: Ubuntu 24.04 with systemd. What you leave out comes from OpenSSH's
+    configuration and agent."""
     sandbox: Annotated[Sandbox, BeforeValidator(lambda v: {} if v is True else v)] | None = None
+    """`{}` gives stand-in machines on this computer. Without `nodes`, two that suit a two-core
+    host."""
     kubeconfig: Text | None = None
+    """The file of a cluster that exists, without a KubeRay of its own. To deploy, give
+    `storage.nfs`, and `quota` or `nodes`."""
     kubernetes: KubernetesVersion | None = None
-    """Without it, a lab keeps the version that it has."""
+    """A minor version or a patch release. No effect with `kubeconfig`. Default: what the lab has. A
+    new one gets 1.36, or in the sandbox 1.34."""
     network: Network = Network()
     nvidia: Nvidia = Nvidia()
     nodes: dict[Name, Node] = {}
     quota: Quota = Quota()
     storage: Storage = Storage()
     image: Annotated[Text, matching(r"\w[\w./:@-]*", "an image", "example.org/ray:1")] | None = None
-    """Replaces the stock Ray image, under the same locked environment."""
+    """Another image for all of the lab's pods. It needs bash, coreutils and Python 3.11 to 3.13
+    with pip, and gets the same locked environment. Default: Ray's CUDA image."""
     queue: Annotated[Queue | None, BeforeValidator(switch)] = Queue()
-    """None leaves Kueue out, for a cluster that has its own."""
+    """`false` installs no Kueue, for a cluster that has its own."""
     users: Annotated[dict[Name, User], BeforeValidator(_named)] = {}
+    """The members' names, as a list or with keys of their own."""
     drift: Drift = Drift()
     runs: dict[Name, Run] = {}
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from zerolab.errors import UsageError
-from zerolab.lab.problems import suggest
+from zerolab.lab.problems import RunPath, suggest
 
 SHARED = "/shared"
 """Where pods see the lab's storage."""
@@ -32,6 +32,9 @@ class Stack:
         """The file, as messages name it."""
         here = Path.cwd()
         return str(self.file.relative_to(here) if self.file.is_relative_to(here) else self.file)
+
+    def run_path(self, name: str) -> RunPath:
+        return RunPath(name)
 
     def local_path(self, written: str) -> Path:
         """A path from the lab file. Relative ones start at the project's folder."""

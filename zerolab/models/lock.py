@@ -105,7 +105,7 @@ def resolve_models(lab: Lab, stack: Stack) -> tuple[dict[str, Model], list[Probl
             )
         except ZerolabError as error:
             models[name] = Model("hub", run.revision)
-            problems.append(Problem(f"runs.{name}.model", error.message, error.fix))
+            problems.append(Problem(stack.run_path(name).key("model"), error.message, error.fix))
     if len(lock.models) + len(lock.shapes) > known:
         try:
             draft = stack.lock_file.with_suffix(f".{os.getpid()}.tmp")

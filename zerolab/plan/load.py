@@ -45,7 +45,7 @@ def read_inputs(
     findings.notes += notes
     files = read_own_files(enabled, stack, findings)
     findings.notes += [
-        f"runs.{name}.{key}: {stack.local_path(written)} does not exist yet."
+        f"{stack.run_path(name).key(key)}: {stack.local_path(written)} does not exist yet."
         for name, run in runs.items()
         for key, written in (("data", run.data), ("eval_data", run.eval_data))
         if written and not (is_shared(written) or hub_name(written))

@@ -1,9 +1,10 @@
 """From a lab to a plan. Sizes flow one way: machines, then the quota, then runs."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import astuple, dataclass
 from functools import partial
 
+from zerolab.lab.problems import RunPath
 from zerolab.lab.schema import Lab, Precision
 from zerolab.models.lock import Model
 from zerolab.plan.cluster.gpus import plan_driver
@@ -67,7 +68,7 @@ def plan_lab(
     driver = plan_driver(lab, source, nodes, findings)
 
     check_queue(lab, hardware.quota, findings)
-    runs = plan_runs(hardware, models, files or {}, findings)
+    runs = plan_runs(map(RunPath, lab.runs), hardware, models, files or {}, findings)
     if source == "sandbox" and lab.image:
         findings.blocker("image", "the sandbox has no way out, so it cannot pull one", "remove it")
     return Plan(
@@ -88,24 +89,27 @@ def plan_lab(
 
 
 def plan_runs(
+    paths: Iterable[RunPath],
     hardware: Hardware,
     models: Mapping[str, Model],
     files: Mapping[str, OwnFile],
     findings: Findings,
 ) -> dict[str, RunPlan]:
     runs = {}
-    for name in (name for name, run in hardware.lab.runs.items() if run.enabled):
-        plan = partial(_plan_run, name, models[name], files.get(name))
+    for path in paths:
+        if not hardware.lab.runs[name := path.name].enabled:
+            continue
+        plan = partial(_plan_run, path, models[name], files.get(name))
         if planned := plan(hardware, findings):
             runs[name] = planned
-            judge(name, planned, models[name], hardware, plan, findings)
+            judge(path, planned, models[name], hardware, plan, findings)
     return runs
 
 
 def _plan_run(
-    name: str, model: Model, file: OwnFile | None, hardware: Hardware, findings: Findings
+    path: RunPath, model: Model, file: OwnFile | None, hardware: Hardware, findings: Findings
 ) -> RunPlan | None:
-    run = hardware.lab.runs[name]
+    run = hardware.lab.runs[path.name]
     if run.deepspeed_config and not (file or preset_named(run.deepspeed_config)):
         model = Model(model.kind, model.revision)  # without its file, memory says nothing
-    return plan_run(name, run, model, hardware, findings, file)
+    return plan_run(path, run, model, hardware, findings, file)

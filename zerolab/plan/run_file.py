@@ -8,12 +8,11 @@ from functools import partial
 from typing import Any, Self
 
 from zerolab.errors import ZerolabError
-from zerolab.lab.document import Document
-from zerolab.lab.problems import InvalidLabError, Problem
+from zerolab.lab.document import Document, KeyPath
+from zerolab.lab.problems import InvalidLabError, Problem, RunPath
 from zerolab.lab.reader import ROOT, Reading, validate_lab
 from zerolab.lab.run_file import NAME_KEY, RunFile
 from zerolab.lab.schema import Lab
-from zerolab.lab.stack import Stack
 from zerolab.plan.cluster.computer import Computer, computer_hardware
 from zerolab.plan.cluster.hardware import Hardware, plan_hardware
 from zerolab.plan.cluster.runtime import Runtime, code_name
@@ -22,7 +21,8 @@ from zerolab.plan.fit.runs import RunPlan
 from zerolab.plan.load import located, read_inputs
 from zerolab.plan.planner import plan_runs
 
-_STAND_IN = "run"
+# The name is checked apart, since one that is not valid would hide the other problems.
+_STAND_IN = RunPath("run", in_lab_file=False)
 _FOR_A_LAB = (
     *("nodes", "gpus_per_pod", "cpu_per_worker", "memory_per_worker"),
     *("priority", "time_limit"),
@@ -74,7 +74,7 @@ def hardware_for(user: str, lab: Lab) -> Hardware:
 
 
 def _plan_one(
-    file: Stack,
+    file: RunFile,
     lab: Mapping[str, Any],
     hardware_of: Callable[[Lab], Hardware],
     name: str,
@@ -86,40 +86,38 @@ def _plan_one(
         lines = {(*place, *path): line for path, line in document.lines.items()}
         spellings = {(*place, *path): text for path, text in document.spellings.items()}
         moved = Document(document.file, None, lines, spellings)
-        return Reading(*validate_lab({**lab, "runs": {name: run}}, moved), moved)
+        return Reading(*validate_lab({**lab, "runs": {name: run}}, moved, _own_path), moved, place)
 
-    # The name is checked apart, since one that is not valid would hide the other problems.
-    findings, reading = Findings(), in_lab(run, _STAND_IN)
+    findings, reading = Findings(), in_lab(run, _STAND_IN.name)
     for path, message, fix in document.faults:
-        findings.problem(".".join(("runs", _STAND_IN, *path)), message, fix)
+        findings.problem(".".join(path), message, fix)
     planned = {}
     if reading.lab:
         hardware = hardware_of(reading.lab)
-        planned = plan_runs(hardware, *read_inputs(reading.lab, file, findings), findings)
+        models, files = read_inputs(reading.lab, file, findings)
+        paths = map(file.run_path, reading.lab.runs)
+        planned = plan_runs(paths, hardware, models, files, findings)
         if not (planned or reading.problems or findings.problems):
-            findings.problem(f"runs.{_STAND_IN}.enabled", "is false", "remove it")
+            findings.problem("enabled", "is false", "remove it")
     problems = located(reading, reading.problems + findings.problems + findings.blockers)
     line = document.lines.get((NAME_KEY,))
     problems = [
         Problem(NAME_KEY, problem.message, problem.fix.replace("call it", "write name:"), line)
         for problem in in_lab({"script": "a.py"}, name).problems
-    ] + [
-        Problem(_own_keys(p.path), _own_keys(p.message), _for_a_member(p.fix), p.line)
-        for p in problems
-    ]
+    ] + [replace(p, fix=_for_a_member(p.fix)) for p in problems]
     if problems:
         raise InvalidLabError(file.label, problems)
-    plan = planned[_STAND_IN]
+    plan = planned[_STAND_IN.name]
     named = replace(plan, contract=plan.contract.with_run(name=name))
-    return named, [_own_keys(note).removeprefix("the run: ") for note in findings.notes]
+    return named, findings.notes
 
 
 def _for_a_member(fix: str) -> str:
-    needs_the_lab = re.search(r"\b(quota|nodes)\.[\w.-]+:", _own_keys(fix))
-    return _own_keys(fix) + " (`quota` and `nodes` are the administrator's to set)" * bool(
-        needs_the_lab
-    )
+    if re.search(r"\b(quota|nodes)\.[\w.-]+:", fix):
+        return f"{fix} (`quota` and `nodes` are the administrator's to set)"
+    return fix
 
 
-def _own_keys(text: str) -> str:
-    return text.replace(f"runs.{_STAND_IN}.", "").replace(f"runs.{_STAND_IN}", "the run")
+def _own_path(in_lab: KeyPath) -> str:
+    """Without `runs` and the run's name."""
+    return ".".join(in_lab[2:]) or str(_STAND_IN)

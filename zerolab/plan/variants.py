@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from zerolab.lab.problems import RunPath
 from zerolab.lab.schema import Zero
 from zerolab.plan.findings import Findings
 from zerolab.plan.fit.runs import RunPlan, plan_run
@@ -58,7 +59,7 @@ def plan_variants(own: RunPlan, variants: Iterable[str], steps: int, here: bool)
     def planned(variant: str) -> Variant:
         zero = VARIANTS[variant].model_copy(update={"bucket_size": own.zero.bucket_size})
         findings, changed = Findings(), run.model_copy(update={**same, "zero": zero})
-        trial = plan_run(trial_name(name, variant), changed, model, hardware, findings)
+        trial = plan_run(RunPath(trial_name(name, variant)), changed, model, hardware, findings)
         if problems := findings.problems + ([] if here else findings.blockers):
             return Variant(variant, trial, "; ".join(problem.message for problem in problems))
         assert trial

@@ -47,14 +47,13 @@ def kubernetes_images(version: str) -> list[Image]:
     ]
 
 
-def stand_in_images(python: Path, operator: Path, flanneld: Path, kueue: Path) -> list[Image]:
-    """`python` is a conda prefix."""
+def stand_in_images(python: Path, flanneld: Path, operators: dict[str, Path]) -> list[Image]:
+    """`python` is a conda prefix, and `operators` has each add-on's program by its image."""
     return [
         *kubernetes_images(versions.SANDBOX_KUBERNETES),
         Image(versions.FLANNEL_IMAGE, {"/opt/bin/flanneld": flanneld}),
         Image(versions.FLANNEL_CNI_IMAGE, {"/flannel": WRAPPERS / "flannel.sh"}),
-        Image(versions.KUBERAY_IMAGE, {"/manager": operator}, user="65532:65532"),
-        Image(versions.KUEUE_IMAGE, {"/manager": kueue}, user="65532:65532"),
+        *(Image(name, {"/manager": file}, user="65532:65532") for name, file in operators.items()),
         # Python keeps the path that it has here, where the environment was installed for it.
         Image(
             versions.RAY_IMAGE,

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from zerolab import versions
+from zerolab.addons import ADD_ONS, KUEUE, AddOn
 from zerolab.cache import cached, fingerprint
 from zerolab.plan.cluster import runtime
 from zerolab.sandbox import host, images, kubernetes, packages
@@ -30,8 +31,9 @@ def build_template(version: str = versions.SANDBOX_KUBERNETES) -> Template:
     with ThreadPoolExecutor() as pool:
         root = pool.submit(_root)
         environment = pool.submit(_environment, name, python)
-        operator, flanneld, kueue = _operator(), _flanneld(), _kueue()
-    stand_ins = images.stand_in_images(python, operator, flanneld, kueue)
+        operators = {addon.image: _operator(addon) for addon in ADD_ONS.values()}
+        flanneld = _flanneld()
+    stand_ins = images.stand_in_images(python, flanneld, operators)
     return Template(
         root=root.result(),
         additions=_additions(root.result(), node, stand_ins),
@@ -67,21 +69,18 @@ def _environment(name: str, python: Path) -> Path:
     return cached(f"sandbox-environment-{fingerprint(name, python)}", install)
 
 
-def _operator() -> Path:
+def _operator(addon: AddOn) -> Path:
     def build(folder: Path) -> None:
-        go.build(folder / "kuberay-operator", versions.KUBERAY_MODULE)
+        main = _kueue_main() if addon is KUEUE else ""
+        go.build(folder / addon.deployment, addon.module, main=main)
 
-    return cached(f"kuberay-{versions.KUBERAY}", build) / "kuberay-operator"
+    return cached(f"{addon.project}-{addon.version}", build) / addon.deployment
 
 
-def _kueue() -> Path:
-    def build(folder: Path) -> None:
-        # Only the RayJob integration is kept, which spares the build a dozen other operators.
-        main = (go.module_source(versions.KUEUE_MODULE) / "cmd/kueue/main.go").read_text()
-        main = main.replace('/pkg/controller/jobs"', '/pkg/controller/jobs/rayjob"')
-        go.build(folder / "kueue", versions.KUEUE_MODULE, main=main)
-
-    return cached(f"kueue-{versions.KUEUE}", build) / "kueue"
+def _kueue_main() -> str:
+    """With only the RayJob integration, which spares the build a dozen other operators."""
+    main = (go.module_source(KUEUE.module) / "cmd/kueue/main.go").read_text()
+    return main.replace('/pkg/controller/jobs"', '/pkg/controller/jobs/rayjob"')
 
 
 def _flanneld() -> Path:

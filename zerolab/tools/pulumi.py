@@ -16,6 +16,7 @@ from pathlib import Path
 import certifi
 
 from zerolab import cache, versions
+from zerolab.addons import ADD_ONS, AddOn
 from zerolab.errors import UnreachableError, ZerolabError
 from zerolab.lab.stack import Stack
 from zerolab.tools import go
@@ -144,20 +145,20 @@ def install() -> None:
         log.info("Using the Pulumi at %s", own)
     with ThreadPoolExecutor() as pool:
         list(pool.map(Release.install, _releases()))
-    for crds in cache.KUBERAY, cache.KUEUE:
-        _install_crds(crds)
+    for addon in ADD_ONS.values():
+        _install_crds(addon)
 
 
-def _install_crds(crds: cache.CrdSet) -> None:
+def _install_crds(addon: AddOn) -> None:
     try:
-        crds.files()
+        addon.crd_files()
     except UnreachableError:
-        source = go.module_source(crds.module) / crds.folder_in_module
-        names = crds.checksums
+        source = go.module_source(addon.module) / addon.crd_folder
+        names = addon.crd_checksums
         cache.cached(
-            crds.cache_name, lambda to: [shutil.copyfile(source / n, to / n) for n in names]
+            addon.crd_cache_name, lambda to: [shutil.copyfile(source / n, to / n) for n in names]
         )
-        crds.files()
+        addon.crd_files()
 
 
 def environment() -> dict[str, str]:

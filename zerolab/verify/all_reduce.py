@@ -18,7 +18,7 @@ from zerolab.verify.gpus import SkippedError
 LIMIT_S = 180
 _RANKS = Path(__file__).with_name("all_reduce_ranks.py")
 _PODS = path_of("pods", NAMESPACE)
-_FIX = "see 'The all-reduce fails' in docs/troubleshooting.md"
+_FIX = "see 'The all-reduce fails' in docs/administrator/troubleshooting.md"
 
 
 def check_all_reduce(kube: Kube, plan: Plan) -> str:

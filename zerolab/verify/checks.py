@@ -9,6 +9,7 @@ from collections.abc import Callable
 from kubernetes.utils import parse_quantity
 
 from zerolab import versions
+from zerolab.addons import KUBERAY, KUEUE
 from zerolab.checks import Check, exit_code
 from zerolab.errors import UnreachableError, ZerolabError
 from zerolab.jobs.backends.cluster import maintenance
@@ -138,10 +139,14 @@ def _dns(kube: Kube, plan: Plan) -> str:
     return f"cluster names resolve on {_on_each_node(kube, plan, resolve, fix)}"
 
 
+def _require_ready(kube: Kube, deployment: str) -> None:
+    live = kube.find(path_of("apps/v1/deployments", SYSTEM_NAMESPACE, deployment))
+    if not (live and live["status"].get("readyReplicas")):
+        raise ZerolabError(f"{deployment} is not running", _REDEPLOY)
+
+
 def _operator(kube: Kube, _: Plan) -> str:
-    operator = kube.find(path_of("apps/v1/deployments", SYSTEM_NAMESPACE, published.OPERATOR))
-    if not (operator and operator["status"].get("readyReplicas")):
-        raise ZerolabError("the KubeRay operator is not running", _REDEPLOY)
+    _require_ready(kube, KUBERAY.deployment)
     if kube.find(path_of(RAYJOBS, NAMESPACE), limit="1") is None:
         raise ZerolabError("the cluster does not know RayJobs", _REDEPLOY)
     return "KubeRay is running"
@@ -150,10 +155,8 @@ def _operator(kube: Kube, _: Plan) -> str:
 def _queue(kube: Kube, plan: Plan) -> str:
     if not plan.lab.queue:
         raise SkippedError("the lab has none")
-    for name in published.KUEUE, published.KEEPER:
-        live = kube.find(path_of("apps/v1/deployments", SYSTEM_NAMESPACE, name))
-        if not (live and live["status"].get("readyReplicas")):
-            raise ZerolabError(f"{name} is not running", _REDEPLOY)
+    _require_ready(kube, KUEUE.deployment)
+    _require_ready(kube, published.KEEPER)
     names = sorted({DEFAULT_QUEUE, *(queue_of(plan.lab, user) for user in plan.lab.users)})
     for name in names:
         queue = kube.find(path_of("kueue.x-k8s.io/v1beta2/localqueues", NAMESPACE, name))

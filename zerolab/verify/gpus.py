@@ -6,7 +6,7 @@ from zerolab.plan.planner import Plan
 from zerolab.plan.published import APP_LABEL, DEVICE_PLUGIN, SYSTEM_NAMESPACE
 
 _QUERY = ("nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader")
-_FIX = "see `sudo dmesg | grep NVRM` on the node, and docs/troubleshooting.md"
+_FIX = "see `sudo dmesg | grep NVRM` on the node, and docs/administrator/troubleshooting.md"
 
 
 class SkippedError(ZerolabError):

@@ -3,6 +3,7 @@ from labs import plan_of
 
 from zerolab.errors import ZerolabError
 from zerolab.jobs.storage import workdir
+from zerolab.lab.problems import RunPath
 from zerolab.lab.stack import Stack
 
 
@@ -14,7 +15,7 @@ def copied(tmp_path):
             (tmp_path / name).write_text(text)
         spec = plan_of(tmp_path, {"sandbox": {}, "runs": {"a": run}}).runs["a"].contract.run
         found = workdir.find_workdir(Stack("lab", tmp_path / "x", tmp_path), spec.inputs)
-        return str(found.script), sorted(map(str, workdir.files_to_copy(found, "a")))
+        return str(found.script), sorted(map(str, workdir.files_to_copy(found, RunPath("a"))))
 
     return copied
 

@@ -1,4 +1,4 @@
-"""Runs that people have reported on, as trained or as killed. docs/memory.md lists the misses.
+"""Runs that people have reported as trained or killed. docs/internals/memory.md lists the misses.
 
 Where a report leaves it open, a run has checkpointing, and DeepSpeed's defaults.
 """

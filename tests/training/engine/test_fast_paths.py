@@ -15,8 +15,9 @@ from zerolab.training.data.token_files import Row
 from zerolab.training.engine import fast_paths
 from zerolab.training.engine.batching import BatchPartitioner, tokens
 from zerolab.training.errors import RunError
-from zerolab.training.kernels import attention, liger, losses
+from zerolab.training.kernels import attention, losses
 from zerolab.training.model import weights
+from zerolab.training.patches import liger
 
 pytestmark = pytest.mark.usefixtures("group")
 GROUPED = {"num_key_value_heads": 2, "head_dim": 8}

@@ -64,6 +64,14 @@ def test_a_step_has_the_released_keys_and_reaches_tensorboard(tmp_path):
     assert curve(events, "rank_seconds/1") == [(1, 0.25), (2, 0.25)]
 
 
+def test_a_methods_metrics_reach_the_line_and_the_board(tmp_path):
+    metrics = opened(tmp_path, 0)
+    metrics.step(Step(1, 1, 2.0, 10, 1.0, metrics={"margin": 0.5, "lost": math.nan}))
+    metrics.close()
+    assert lines(tmp_path / "metrics.jsonl")[0]["metrics"] == {"margin": 0.5, "lost": None}
+    assert curve(board(tmp_path), "metrics/margin") == [(1, 0.5)]
+
+
 def test_what_is_not_a_number_leaves_valid_json(tmp_path):
     metrics = opened(tmp_path, 0)
     metrics.step(Step(1, 1, math.nan, 0, 0.0, grad_norm=math.inf))

@@ -52,10 +52,14 @@ def check(files: Files, stack: Stack, run: Inputs) -> None:
     """All that `place` would refuse of the run's own files, with nothing copied."""
     for key in _data_keys(run):
         _find_data(files, stack, run, key)
-    if run.code and not _shared_code(files, run):
-        files_to_copy(find_workdir(stack, run), run.name)
+    if run.code and not _shared_code(files, stack, run):
+        files_to_copy(find_workdir(stack, run), stack.run_path(run.name))
     if run.model.kind != "hub":
         _find_model(files, stack, run)
+
+
+def _key(stack: Stack, run: Inputs, key: str) -> str:
+    return stack.run_path(run.name).key(key)
 
 
 def _data_keys(run: Inputs) -> list[DataKey]:
@@ -73,7 +77,7 @@ def place(files: Files, stack: Stack, run: Inputs, progress: Progress) -> dict[s
     return {"data_path": "", **paths, **code, "model_path": model, "cache_folder": TOKEN_CACHE}
 
 
-def _shared_code(files: Files, run: Inputs) -> dict[str, str] | None:
+def _shared_code(files: Files, stack: Stack, run: Inputs) -> dict[str, str] | None:
     """None if the script is on this computer."""
     assert run.code
     script, folder = run.code.path, run.code.workdir
@@ -82,7 +86,7 @@ def _shared_code(files: Files, run: Inputs) -> dict[str, str] | None:
     script = posixpath.join(folder or "", script)
     if not (is_shared(folder or script) and files.stat(script)):
         raise ZerolabError(
-            f"runs.{run.name}.script: there is no file {script} on the lab's storage",
+            f"{_key(stack, run, 'script')}: there is no file {script} on the lab's storage",
             "copy it there with `zerolab put`, or give both script and workdir as paths here",
         )
     return {"code_path": folder or posixpath.dirname(script), "script_path": script}
@@ -90,10 +94,10 @@ def _shared_code(files: Files, run: Inputs) -> dict[str, str] | None:
 
 def _place_code(files: Files, stack: Stack, run: Inputs, progress: Progress) -> dict[str, str]:
     """A copy for each submission, so that editing the code changes no job that waits."""
-    if shared := _shared_code(files, run):
+    if shared := _shared_code(files, stack, run):
         return shared
     workdir = find_workdir(stack, run)
-    sources = files_to_copy(workdir, run.name)
+    sources = files_to_copy(workdir, stack.run_path(run.name))
     target = f"{UPLOADS}/code-{secrets.token_hex(8)}"
     with files.drafting(target) as draft:
         pairs = [(workdir.folder / file, f"{draft}/{file.as_posix()}") for file in sources]
@@ -104,12 +108,12 @@ def _place_code(files: Files, stack: Stack, run: Inputs, progress: Progress) -> 
 def local_data(stack: Stack, run: Inputs, key: DataKey = "data") -> Path:
     file = stack.local_path(getattr(run, key))
     if not run.holds_rows and not file.is_file():
-        raise ZerolabError(f"runs.{run.name}.{key}: there is no file {file}", "correct the path")
+        raise ZerolabError(f"{_key(stack, run, key)}: there is no file {file}", "correct the path")
     try:
         if run.holds_rows:
             check_file(file, run.data_format)
     except RunError as error:
-        raise ZerolabError(f"runs.{run.name}.{key}: {error}") from None
+        raise ZerolabError(f"{_key(stack, run, key)}: {error}") from None
     return file
 
 
@@ -119,7 +123,7 @@ def _hub_data(stack: Stack, run: Inputs, key: DataKey) -> str | None:
         return None
     if stack.local_path(written).exists():
         raise ZerolabError(
-            f"runs.{run.name}.{key}: {written} reads as the name of a data set on the hub, "
+            f"{_key(stack, run, key)}: {written} reads as the name of a data set on the hub, "
             f"but {stack.local_path(written)} exists too",
             f"name one file, with a suffix like .jsonl, or write hf://datasets/{written}",
         )
@@ -129,12 +133,12 @@ def _hub_data(stack: Stack, run: Inputs, key: DataKey) -> str | None:
 def local_model(stack: Stack, run: Inputs) -> Path:
     path = stack.local_path(run.model.name)
     folder = path.parent if run.model.kind == "config" else path
-    _check_model(run, str(folder), [file.name for file in folder.glob("*")])
+    _check_model(stack, run, str(folder), [file.name for file in folder.glob("*")])
     return path
 
 
-def _check_model(run: Inputs, folder: str, names: list[str]) -> None:
-    place = f"runs.{run.name}.model: {folder}"
+def _check_model(stack: Stack, run: Inputs, folder: str, names: list[str]) -> None:
+    place = f"{_key(stack, run, 'model')}: {folder}"
     config = posixpath.basename(run.model.name) if run.model.kind == "config" else "config.json"
     if config not in names:
         raise ZerolabError(f"{place} has no {config}", "correct the path, or copy the model there")
@@ -158,7 +162,7 @@ def _find_data(files: Files, stack: Stack, run: Inputs, key: DataKey) -> str | P
         url = f"{constants.ENDPOINT}/api/datasets/{name.repository}"
         if not files.ask("reaches", url=url)["reached"]:
             raise ZerolabError(
-                f"runs.{run.name}.{key}: the lab's pods cannot reach {url}",
+                f"{_key(stack, run, key)}: the lab's pods cannot reach {url}",
                 f"check the name, and their way to the hub; {WAY_AROUND_HUB}",
             )
         return written
@@ -166,7 +170,7 @@ def _find_data(files: Files, stack: Stack, run: Inputs, key: DataKey) -> str | P
         return local_data(stack, run, key)
     if not (entry := files.stat(written)) or (entry.folder and run.holds_rows):
         raise ZerolabError(
-            f"runs.{run.name}.{key}: there is no file {written} on the lab's storage",
+            f"{_key(stack, run, key)}: there is no file {written} on the lab's storage",
             f"copy it there: zerolab put {stack.name} FILE {written}",
         )
     return written
@@ -188,7 +192,9 @@ def _find_model(files: Files, stack: Stack, run: Inputs) -> str | Path:
     if not is_shared(model.name):
         return local_model(stack, run)
     remote = posixpath.dirname(model.name) if model.kind == "config" else model.name
-    _check_model(run, remote, [e.name for e in files.listing(remote)] if files.stat(remote) else [])
+    _check_model(
+        stack, run, remote, [e.name for e in files.listing(remote)] if files.stat(remote) else []
+    )
     return model.name
 
 

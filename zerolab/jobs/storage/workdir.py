@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from zerolab.errors import ZerolabError
+from zerolab.lab.problems import RunPath
 from zerolab.lab.stack import Stack
 from zerolab.lab.units import MIB
 from zerolab.training.contract.jobs import Inputs
@@ -34,19 +35,22 @@ class Workdir:
 
 def find_workdir(stack: Stack, run: Inputs) -> Workdir:
     assert run.code
-    written, place = run.code, f"runs.{run.name}"
+    written, place = run.code, stack.run_path(run.name)
     script = Path(os.path.abspath(stack.local_path(run.code.path)))
     folder = script.parent
     if written.workdir:
         folder = Path(os.path.abspath(stack.local_path(written.workdir)))
         if not folder.is_dir():
-            raise ZerolabError(f"{place}.workdir: there is no folder {folder}", "correct the path")
+            raise ZerolabError(
+                f"{place.key('workdir')}: there is no folder {folder}", "correct the path"
+            )
         script = script if script.is_file() else folder / run.code.path
     if not script.is_file():
-        raise ZerolabError(f"{place}.script: there is no file {script}", "correct the path")
+        raise ZerolabError(f"{place.key('script')}: there is no file {script}", "correct the path")
     if not Path(os.path.abspath(script)).is_relative_to(folder):
         raise ZerolabError(
-            f"{place}.script: {script} is outside {folder}", "set workdir to a folder that has it"
+            f"{place.key('script')}: {script} is outside {folder}",
+            "set workdir to a folder that has it",
         )
     for entry in written.pip:
         if (
@@ -54,7 +58,7 @@ def find_workdir(stack: Stack, run: Inputs) -> Workdir:
             and "://" not in entry
             and not (folder / entry).exists()
         ):
-            raise ZerolabError(f"{place}.pip: {folder} has no {entry}", "correct the path")
+            raise ZerolabError(f"{place.key('pip')}: {folder} has no {entry}", "correct the path")
     return Workdir(folder, Path(os.path.abspath(script)).relative_to(folder))
 
 
@@ -66,7 +70,7 @@ def _is_left_out(folder: Path) -> bool:
     )
 
 
-def files_to_copy(workdir: Workdir, run: str) -> list[Path]:
+def files_to_copy(workdir: Workdir, run: RunPath) -> list[Path]:
     """Relative to the folder. Without hidden files, environments, results and credentials."""
     found: list[Path] = []
     sizes: Counter[str] = Counter()
@@ -87,7 +91,7 @@ def files_to_copy(workdir: Workdir, run: str) -> list[Path]:
                 counts = Counter(path.parts[0] for path in found)
                 [(most, _)] = (counts if len(found) > MAX_FILES else sizes).most_common(1)
                 raise ZerolabError(
-                    f"runs.{run}.workdir: {workdir.folder} has more than {MAX_FILES} files or "
+                    f"{run.key('workdir')}: {workdir.folder} has more than {MAX_FILES} files or "
                     f"{MAX_BYTES // MIB} MiB, most of it in {most}",
                     "keep the code in a folder of its own, and copy data with `zerolab put`",
                 )

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from zerolab.lab.problems import suggest
+from zerolab.lab.problems import RunPath, suggest
 from zerolab.lab.schema import Lab, Precision
 from zerolab.plan.cluster.nodes import NodePlan, machine_source, plan_nodes
 from zerolab.plan.cluster.quota import plan_quota
@@ -47,11 +47,11 @@ class Hardware:
         nodes = (node for name, node in self.all_nodes.items() if name in (self.only or [name]))
         return [node for node in nodes if (node.room.gpus if self._allowed_gpus else node.training)]
 
-    def kept_to(self, path: str, names: list[str], findings: Findings) -> "Hardware":
+    def kept_to(self, path: RunPath, names: list[str], findings: Findings) -> "Hardware":
         takers = [node.name for node in self.nodes]
         for name in (name for name in names if name not in takers):
             fix = suggest(name, takers) if takers else "remove it"
-            findings.problem(f"{path}.nodes", f"{name} is not a node that takes workers", fix)
+            findings.problem(path.key("nodes"), f"{name} is not a node that takes workers", fix)
         return replace(self, only=tuple(name for name in takers if name in names))
 
     @property

@@ -1,5 +1,6 @@
 """The queue: what it gives out, in which order, and for how long."""
 
+from zerolab.lab.problems import RunPath
 from zerolab.lab.schema import ADMINISTRATOR, Lab, Run
 from zerolab.lab.units import format_duration
 from zerolab.plan.cluster.resources import FILES, Resources
@@ -39,12 +40,12 @@ def check_queue(lab: Lab, quota: Resources | None, findings: Findings) -> None:
             findings.problem(path, f"{limit} is more than the quota's {quota.gpus} GPUs", fix)
 
 
-def time_limit_s(path: str, run: Run, lab: Lab, findings: Findings) -> int | None:
+def time_limit_s(path: RunPath, run: Run, lab: Lab, findings: Findings) -> int | None:
     most = lab.queue.time_limit_s if lab.queue else None
     if run.time_limit_s and most and run.time_limit_s > most:
         asked, allowed = format_duration(run.time_limit_s), format_duration(most)
         findings.problem(
-            f"{path}.time_limit",
+            path.key("time_limit"),
             f"{asked} is more than the lab's {allowed}",
             f"use at most {allowed}; --resume goes on from a run's last checkpoint",
         )

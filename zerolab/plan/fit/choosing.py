@@ -12,7 +12,7 @@ from zerolab.plan.run.batch import Batch
 from zerolab.plan.run.zero import Zero
 
 
-class Trial:
+class Candidate:
     """One setting in the room that its run has."""
 
     def __init__(self, zero: Zero, kind: Setting, batch: Batch, shape: Shape, room: Room) -> None:
@@ -58,11 +58,11 @@ class Trial:
 
 @dataclass(frozen=True)
 class Choice:
-    best: Trial
+    best: Candidate
     """If nothing fits, the nearest to fitting."""
-    lost: list[Trial]
+    lost: list[Candidate]
     """For each stage and offload, the slowest setting that would still have been faster."""
-    frugal: list[Trial]
+    frugal: list[Candidate]
     """Of each stage and offload, those that take the least memory."""
 
     @property
@@ -80,14 +80,18 @@ def choose(
     leanest = {_group(zero): (zero, kind) for zero, kind in kinds}
     # Memory grows with the micro-batch, but for what it takes to accumulate at all.
     ends = [batches[0], *(batch for batch in batches[1:] if batch.accumulation == 1)]
-    frugal = [Trial(*kind, batch, shape, room) for kind in leanest.values() for batch in ends]
-    if not (possible := {_group(trial.zero) for trial in frugal if not trial.short}):
+    frugal = [Candidate(*kind, batch, shape, room) for kind in leanest.values() for batch in ends]
+    if not (possible := {_group(each.zero) for each in frugal if not each.short}):
         return Choice(min(frugal, key=_distance), [], frugal)
-    trials = [Trial(*kind, batch, shape, room) for kind in kinds for batch in batches]
-    trials.sort(key=lambda trial: round(trial.time.total_s, 9))
-    best = next(trial for trial in trials if _group(trial.zero) in possible and not trial.short)
-    nearest = {_group(trial.zero): trial for trial in trials[: trials.index(best)]}
-    lost = sorted((trial for trial in nearest.values() if trial.short), key=trials.index)
+    candidates = [Candidate(*kind, batch, shape, room) for kind in kinds for batch in batches]
+    candidates.sort(key=lambda candidate: round(candidate.time.total_s, 9))
+    best = next(
+        candidate
+        for candidate in candidates
+        if _group(candidate.zero) in possible and not candidate.short
+    )
+    nearest = {_group(each.zero): each for each in candidates[: candidates.index(best)]}
+    lost = sorted((each for each in nearest.values() if each.short), key=candidates.index)
     return Choice(best, lost, frugal)
 
 
@@ -95,7 +99,7 @@ def _group(zero: Zero) -> tuple[int, str]:
     return zero.stage, zero.offload
 
 
-def _distance(trial: Trial) -> tuple[bool, bool, float]:
+def _distance(candidate: Candidate) -> tuple[bool, bool, float]:
     """Without its disk, a setting cannot even start. A card, unlike RAM, cannot be enlarged."""
-    ratios = {use.kind: use.needed_bytes / max(use.room_bytes, 1) for use in trial.short}
+    ratios = {use.kind: use.needed_bytes / max(use.room_bytes, 1) for use in candidate.short}
     return "scratch" in ratios, "gpu" in ratios, ratios.get("gpu", max(ratios.values()))

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from zerolab.errors import ZerolabError
-from zerolab.lab.problems import BadValueError
+from zerolab.lab.problems import BadValueError, RunPath
 from zerolab.lab.schema import Precision, Run
 from zerolab.lab.units import parse_duration
 from zerolab.plan.cluster.hardware import Hardware
@@ -48,18 +48,19 @@ def reserve(name: str, wish: Wish, hardware: Hardware) -> Reservation:
     except BadValueError as error:
         raise ZerolabError(f"--time: {error}", error.fix) from None
     findings, nodes = Findings(), [wish.node] if wish.node else []
-    hardware = hardware.kept_to(name, nodes, findings)
+    path = RunPath(name, in_lab_file=False)
+    hardware = hardware.kept_to(path, nodes, findings)
     keys = Run.model_construct(
         gpus_per_pod=wish.workers if hardware.gpus else None, time_limit_s=asked_s
     )
-    limit_s = time_limit_s(name, keys, hardware.lab, findings)
+    limit_s = time_limit_s(path, keys, hardware.lab, findings)
     placement = pods = None
-    if has_gpus_for(name, wish.workers, hardware, findings):
-        placement = place_workers(name, keys, wish.workers, hardware, findings)
-        pods = placement and plan_pods(name, keys, placement, hardware, findings)
+    if has_gpus_for(path, wish.workers, hardware, findings):
+        placement = place_workers(path, keys, wish.workers, hardware, findings)
+        pods = placement and plan_pods(path, keys, placement, hardware, findings)
     if findings.problems:
         first = findings.problems[0]
-        key = first.path.partition(".")[2]
+        key = first.path
         fix = "ask for fewer" if key == "gpus_per_pod" else first.fix.partition(";")[0]
         raise ZerolabError(f"{_OPTIONS.get(key, name)}: {first.message}", fix)
     assert placement and pods

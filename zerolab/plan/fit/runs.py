@@ -5,24 +5,23 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from zerolab.lab.cards import Card
+from zerolab.lab.problems import RunPath
 from zerolab.lab.schema import Offload, Precision, Run
 from zerolab.models.lock import Model
 from zerolab.plan.cluster.hardware import Hardware
 from zerolab.plan.cluster.queue import time_limit_s
 from zerolab.plan.cluster.resources import Resources
-from zerolab.plan.deepspeed import unsupported_by_loop
 from zerolab.plan.findings import Findings
-from zerolab.plan.fit.choosing import Choice, Trial, choose
+from zerolab.plan.fit.choosing import Candidate, Choice, choose
 from zerolab.plan.fit.reasons import DEFAULT_SEQUENCE_LENGTH, reasons
 from zerolab.plan.fit.room import Room, room_for, room_on_computer
 from zerolab.plan.memory import Setting
 from zerolab.plan.run.adapters import check_targets
 from zerolab.plan.run.batch import Batch, batch_options, plan_batch
-from zerolab.plan.run.data import check_data
+from zerolab.plan.run.job_kinds import check_own_keys, job_for, unsupported
 from zerolab.plan.run.options import zero_options
 from zerolab.plan.run.own_file import OwnFile
 from zerolab.plan.run.pods import MEMORY, has_gpus_for, job_total, place_workers, plan_pods
-from zerolab.plan.run.scripts import check_script, job_for
 from zerolab.plan.run.zero import Zero, run_config
 from zerolab.training.contract.jobs import Train
 from zerolab.training.contract.records import ModelSource, Peaks, Pods
@@ -96,7 +95,7 @@ class _Case:
 
 
 def plan_run(
-    name: str,
+    path: RunPath,
     run: Run,
     model: Model,
     hardware: Hardware,
@@ -104,7 +103,7 @@ def plan_run(
     file: OwnFile | None = None,
 ) -> RunPlan | None:
     """Whether the run fits its memory is left in the plan's `choice`."""
-    path, known, written = f"runs.{name}", len(findings.problems), run
+    known, written = len(findings.problems), run
     request = Request(run, model, hardware)
     hardware = hardware.kept_to(path, run.nodes, findings)
     workers = run.workers or hardware.gpus or len(hardware.nodes) or 1
@@ -117,9 +116,9 @@ def plan_run(
         run = file.settled(path, run, workers, hardware.precision[0], findings)
     run = run.model_copy(update={"precision": _precision(path, run, written, hardware, findings)})
     zeros = zero_options(path, run, _offloads(hardware), findings)
-    spec = _spec(name, run, model, workers, hardware, findings)
+    spec = _spec(path, run, model, workers, hardware, findings)
     _check_keys(path, run, findings)
-    check_script(path, run, findings)
+    check_own_keys(path, run, findings)
     check_targets(path, run, model, findings)
     if not has_gpus_for(path, workers, hardware, findings):
         return None
@@ -133,10 +132,9 @@ def plan_run(
         room = room_for(run, placement, hardware)
     if batch and file:
         resolved = file.resolved(run, batch, model.hidden_size)
-        unsupported = [] if run.script else unsupported_by_loop(resolved.config)
-        file.report(path, resolved.problems + unsupported, findings)
+        file.report(path, resolved.problems + unsupported(run, resolved.config), findings)
         notes = file.examined.notes + resolved.notes
-        findings.notes += [f"{path}: {file.name}: {note}" for note in notes]
+        findings.notes += [path.note(f"{file.name}: {note}") for note in notes]
         if (resolved.config.get("scheduler") or {}).get("type"):
             _refuse_second_schedule(path, run, file, findings)
         left_open: dict[str, object] = {"schedule_follows_run": resolved.total_steps_is_default}
@@ -154,9 +152,7 @@ def plan_run(
         # Without machines of its own, a lab may be there only for --here.
         report = findings.problem if hardware.source == "ssh" else findings.blocker
         message = "NVMe offload needs a scratch disk, which only a Proxmox VM can have"
-        report(
-            f"{path}.{'deepspeed_config' if file else 'zero.offload'}", message, "offload to RAM"
-        )
+        report(path.key("deepspeed_config" if file else "zero.offload"), message, "offload to RAM")
         if len(findings.problems) > known:
             return None
     zero, choice = zeros[0], _choose(case, zeros, batch, room) if room else None
@@ -199,24 +195,24 @@ def _choose(case: _Case, zeros: list[Zero], batch: Batch, room: Room) -> Choice 
     return choose(kinds, batches, shape, room)
 
 
-def _enlarged(pods: Pods, trial: Trial, room: Room) -> Pods:
+def _enlarged(pods: Pods, candidate: Candidate, room: Room) -> Pods:
     """A run takes more than its share of the memory only if it needs to."""
-    needed = math.ceil(trial.uses["ram"].needed_bytes / MEMORY.step) * MEMORY.step
+    needed = math.ceil(candidate.uses["ram"].needed_bytes / MEMORY.step) * MEMORY.step
     size_bytes = max(pods.rank_memory_bytes, min(needed, room.ram_bytes))
     return pods.model_copy(update={"rank_memory_bytes": size_bytes})
 
 
-def _with_choice(spec: Train, trial: Trial) -> Train:
+def _with_choice(spec: Train, candidate: Candidate) -> Train:
     peaks = Peaks(
-        gpu_allocated_bytes=trial.estimate.gpu_allocated_bytes or None,
-        host_bytes=trial.estimate.host_bytes_per_rank,
+        gpu_allocated_bytes=candidate.estimate.gpu_allocated_bytes or None,
+        host_bytes=candidate.estimate.host_bytes_per_rank,
     )
-    chosen = {"gradient_checkpointing": trial.setting.checkpointing, "predicted": peaks}
+    chosen = {"gradient_checkpointing": candidate.setting.checkpointing, "predicted": peaks}
     return spec.model_copy(update=chosen)
 
 
 def _spec(
-    name: str, run: Run, model: Model, workers: int, hardware: Hardware, findings: Findings
+    path: RunPath, run: Run, model: Model, workers: int, hardware: Hardware, findings: Findings
 ) -> Train:
     limit = model.max_length
     as_written = {key: getattr(run, key) for key in TrainSettings.model_fields}
@@ -224,10 +220,10 @@ def _spec(
         as_written["lora"] = lora.model_copy(update={"alpha": lora.effective_alpha})
     if run.sequence_length and limit and run.sequence_length > limit:
         message = f"{run.sequence_length} is more than the {limit} tokens that {run.model} takes"
-        findings.problem(f"runs.{name}.sequence_length", message, f"use at most {limit}")
+        findings.problem(path.key("sequence_length"), message, f"use at most {limit}")
     usual_length = min(DEFAULT_SEQUENCE_LENGTH, limit or DEFAULT_SEQUENCE_LENGTH)
     return Train(
-        name=name,
+        name=path.name,
         model=ModelSource(name=run.model, kind=model.kind, revision=model.revision),
         data=run.data,
         workers=workers,
@@ -237,13 +233,13 @@ def _spec(
         gradient_checkpointing=bool(run.gradient_checkpointing),
         priority=run.priority,
         max_restarts=run.max_restarts,
-        time_limit_s=time_limit_s(f"runs.{name}", run, hardware.lab, findings),
+        time_limit_s=time_limit_s(path, run, hardware.lab, findings),
         **as_written,
     )
 
 
 def _precision(
-    path: str, run: Run, written: Run, hardware: Hardware, findings: Findings
+    path: RunPath, run: Run, written: Run, hardware: Hardware, findings: Findings
 ) -> Precision:
     default, reason = hardware.precision
     if (run.precision, default) in (("fp16", "fp32"), ("bf16", "fp16")):
@@ -251,25 +247,23 @@ def _precision(
         cards = [node.name for node in hardware.nodes if node.card and node.card.bf16]
         elsewhere = f", or nodes: [{', '.join(cards)}]" if cards and hardware.gpus else ""
         if written.precision:
-            findings.problem(f"{path}.precision", message, f"use {default}{elsewhere}")
+            findings.problem(path.key("precision"), message, f"use {default}{elsewhere}")
         else:
             fix = f'set bf16.enabled and fp16.enabled to "auto" in {run.deepspeed_config}'
-            findings.problem(f"{path}.deepspeed_config", message, fix)
+            findings.problem(path.key("deepspeed_config"), message, fix)
     return run.precision or default
 
 
-def _check_keys(path: str, run: Run, findings: Findings) -> None:
+def _check_keys(path: RunPath, run: Run, findings: Findings) -> None:
     if run.deepspeed_config and run.zero:
         message = "stands in place of zero, which is set too"
-        findings.problem(f"{path}.deepspeed_config", message, "keep one")
-    if not run.script:
-        check_data(path, run, findings)
+        findings.problem(path.key("deepspeed_config"), message, "keep one")
     if run.steps and run.epochs:
-        findings.problem(f"{path}.epochs", "steps sets the run's length already", "keep one")
+        findings.problem(path.key("epochs"), "steps sets the run's length already", "keep one")
 
 
-def _refuse_second_schedule(path: str, run: Run, file: OwnFile, findings: Findings) -> None:
+def _refuse_second_schedule(path: RunPath, run: Run, file: OwnFile, findings: Findings) -> None:
     for key, is_set in ("warmup_steps", run.warmup_steps), ("decay", run.decay != "constant"):
         if is_set:
             message = f"the scheduler in {file.name} sets the learning rate's course already"
-            findings.problem(f"{path}.{key}", message, "remove this key, or that scheduler")
+            findings.problem(path.key(key), message, "remove this key, or that scheduler")

@@ -1,5 +1,6 @@
 """What a run's memory and speed come to: a refusal, or notes."""
 
+from zerolab.lab.problems import RunPath
 from zerolab.models.lock import Model
 from zerolab.models.shapes import Shape
 from zerolab.plan.cluster.hardware import Hardware
@@ -10,23 +11,23 @@ from zerolab.plan.memory import Setting, nvme_buffers
 
 
 def judge(
-    name: str, run: RunPlan, model: Model, hardware: Hardware, plan: Planner, findings: Findings
+    path: RunPath, run: RunPlan, model: Model, hardware: Hardware, plan: Planner, findings: Findings
 ) -> None:
-    path, choice, room = f"runs.{name}", run.choice, run.room
+    choice, room = run.choice, run.room
     if not run.contract.run.has_steps:
         what = "was checked as for zerolab's own loop" if run.memory_checked else "was not checked"
-        findings.notes.append(f"{path}: this is a script, so its memory {what}.")
+        findings.notes.append(path.note(f"this is a script, so its memory {what}."))
     elif not run.memory_checked and hardware.is_sound:
         why = "the lab's nodes do not name their cards" if room else "the lab has no quota"
         what = "GPU memory" if choice else "memory"
-        findings.notes.append(f"{path}: {what} was not checked: {model.why_no_shape or why}.")
+        findings.notes.append(path.note(f"{what} was not checked: {model.why_no_shape or why}."))
     if not (choice and room):
         return
     best = choice.best
     if model.shape and best.setting.parameter_place == "nvme":
         _check_buffers(path, model.shape, best.setting, findings)
-    if not choice.fits and hardware.lab.runs[name].check_memory:
-        findings.problems.append(refusal(name, run, hardware, plan))
+    if not choice.fits and hardware.lab.runs[path.name].check_memory:
+        findings.problems.append(refusal(path, run, hardware, plan))
     elif not choice.fits:
         findings.notes.append(f"{path} is planned only by check_memory: false. It {best.why_not}.")
     if room.card and room.link_gbps and best.time.exchange_s > best.time.total_s / 2:
@@ -42,7 +43,7 @@ def judge(
         )
 
 
-def _check_buffers(path: str, shape: Shape, setting: Setting, findings: Findings) -> None:
+def _check_buffers(path: RunPath, shape: Shape, setting: Setting, findings: Findings) -> None:
     """Of a run's own file. DeepSpeed's defaults are too small for most models."""
     least = nvme_buffers(shape, setting)
     for key, given, needed in (
@@ -51,7 +52,7 @@ def _check_buffers(path: str, shape: Shape, setting: Setting, findings: Findings
     ):
         if given < needed:
             findings.problem(
-                f"{path}.deepspeed_config",
+                path.key("deepspeed_config"),
                 f"offload_param.{key} is {given}, and this model needs {needed}",
                 f"set it to {needed}"
                 + ", or need fewer with stage3_max_reuse_distance: 0" * (key == "buffer_count"),

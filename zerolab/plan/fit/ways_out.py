@@ -9,14 +9,14 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from zerolab.lab.problems import Problem
+from zerolab.lab.problems import Problem, RunPath
 from zerolab.lab.schema import Lab
 from zerolab.lab.units import GIB, format_size
 from zerolab.plan.cluster.computer import RESERVED_BYTES
 from zerolab.plan.cluster.hardware import Hardware, plan_hardware
 from zerolab.plan.cluster.nodes import NodePlan
 from zerolab.plan.findings import Findings
-from zerolab.plan.fit.choosing import Trial
+from zerolab.plan.fit.choosing import Candidate
 from zerolab.plan.fit.room import USABLE_DISK
 from zerolab.plan.fit.runs import RunPlan
 from zerolab.plan.run.pods import MEMORY, raises
@@ -52,25 +52,25 @@ class _Way:
         return ", and ".join(sorted(parts, key=lambda part: part.startswith("add ")))
 
 
-def refusal(name: str, run: RunPlan, hardware: Hardware, plan: Planner) -> Problem:
+def refusal(path: RunPath, run: RunPlan, hardware: Hardware, plan: Planner) -> Problem:
     assert run.choice
     best = run.choice.best
     lines = [f"does not fit: {best} {best.why_not}"]
     unloaded = [t for t in run.choice.frugal if t.zero.offload == "none"]
-    if unloaded and best.fits_card and not any(trial.fits_card for trial in unloaded):
-        least = min(unloaded, key=lambda trial: trial.estimate.gpu_required_bytes)
+    if unloaded and best.fits_card and not any(each.fits_card for each in unloaded):
+        least = min(unloaded, key=lambda candidate: candidate.estimate.gpu_required_bytes)
         lines.append(f"without offload, even {least} needs {least.uses['gpu']}")
-    ways = [str(way) for way in _Search(name, run, hardware, plan).ways()]
+    ways = [str(way) for way in _Search(path, run, hardware, plan).ways()]
     ways = ways or ["use a smaller model or larger cards"]
     parking = "" if hardware.is_computer else "park the run with `enabled: false`, or "
     ways.append(f"{parking}overrule this with `check_memory: false`")
-    return Problem(f"runs.{name}", "\n".join(lines), "\nor ".join(ways))
+    return Problem(str(path), "\n".join(lines), "\nor ".join(ways))
 
 
 class _Search:
-    def __init__(self, name: str, run: RunPlan, hardware: Hardware, plan: Planner) -> None:
-        self._path, self._planned, self._hardware, self._plan = f"runs.{name}", run, hardware, plan
-        self._run = hardware.lab.runs[name]
+    def __init__(self, path: RunPath, run: RunPlan, hardware: Hardware, plan: Planner) -> None:
+        self._path, self._planned, self._hardware, self._plan = path, run, hardware, plan
+        self._run = hardware.lab.runs[path.name]
         self._own = hardware.kept_to(self._path, self._run.nodes, Findings())
 
     def ways(self) -> list[_Way]:
@@ -95,8 +95,15 @@ class _Search:
         return found + ([nodes] if nodes and saves(nodes) else [])
 
     def _set(self, key: str, value: object, shown: object = None) -> _Way:
-        path = f"{self._path}.{key}"
-        return _Way({path: value}, (f"set {path}: {shown or value}",))
+        return _Way({self._in_lab(key): value}, (f"set {self._path.key(key)}: {shown or value}",))
+
+    def _remove(self, keys: list[str]) -> _Way:
+        words = f"remove {' and '.join(map(self._path.key, keys))}"
+        return _Way(dict.fromkeys(map(self._in_lab, keys)), (words,))
+
+    def _in_lab(self, key: str) -> str:
+        """Edits are made to the lab, in which a run file's run is planned too."""
+        return RunPath(self._path.name).key(key)
 
     def _replanned(self, edits: Mapping[str, object]) -> tuple[Hardware, RunPlan | None]:
         if not edits:
@@ -117,28 +124,30 @@ class _Search:
             return None
         if planned.choice.fits:
             return way
-        trials = [trial for trial in planned.choice.frugal if trial.fits_card]
-        if len({trial.zero.offload == "nvme" for trial in planned.choice.frugal}) > 1:
-            trials = [trial for trial in trials if (trial.zero.offload == "nvme") == nvme]
-        if not trials:
+        candidates = [each for each in planned.choice.frugal if each.fits_card]
+        if len({each.zero.offload == "nvme" for each in planned.choice.frugal}) > 1:
+            candidates = [each for each in candidates if (each.zero.offload == "nvme") == nvme]
+        if not candidates:
             return None
-        trial = min(trials, key=lambda trial: trial.uses["ram"].needed_bytes)
-        ram = trial.uses["ram"]
-        sizes = dict(self._sizes(trial, planned, hardware))
+        candidate = min(candidates, key=lambda candidate: candidate.uses["ram"].needed_bytes)
+        ram = candidate.uses["ram"]
+        sizes = dict(self._sizes(candidate, planned, hardware))
         ram_bytes = ram.needed_bytes if ram.is_short else 0
-        return _Way(way.edits, way.words, sizes, ram_bytes, trial.zero.offload != "none")
+        return _Way(way.edits, way.words, sizes, ram_bytes, candidate.zero.offload != "none")
 
-    def _sizes(self, trial: Trial, run: RunPlan, hardware: Hardware) -> Iterator[tuple[str, str]]:
+    def _sizes(
+        self, candidate: Candidate, run: RunPlan, hardware: Hardware
+    ) -> Iterator[tuple[str, str]]:
         assert run.room
         placement = run.room.placement
-        for use in trial.short:
+        for use in candidate.short:
             if hardware.is_computer:
                 total = use.needed_bytes * placement.workers + RESERVED_BYTES
                 yield _COMPUTERS_RAM, format_size(_rounded(total, GIB))
             elif use.kind == "ram":
                 needed = _rounded(use.needed_bytes, MEMORY.step)
-                if _at(hardware.lab, key := f"{self._path}.memory_per_worker"):
-                    yield key, format_size(needed)
+                if _at(hardware.lab, self._in_lab("memory_per_worker")):
+                    yield self._path.key("memory_per_worker"), format_size(needed)
                 yield from raises(MEMORY, needed, placement, hardware).items()
             elif use.kind == "shared":
                 yield "storage.size", format_size(_disk(use.needed_bytes))
@@ -151,11 +160,13 @@ class _Search:
     def _loosened(self) -> _Way | None:
         """Leaves to zerolab what the run has set: one key if that is enough, or else all."""
         keys = ("micro_batch", "gradient_checkpointing", "memory_per_worker", "precision", "nodes")
-        paths = [f"{self._path}.{key}" for key in (*keys, "zero", "deepspeed_config")]
-        paths = [path for path in paths if _at(self._hardware.lab, path) not in (None, [])]
-        tries = [[path] for path in paths] + [paths] * (len(paths) > 1)
-        ways = (_Way(dict.fromkeys(t), (f"remove {' and '.join(t)}",)) for t in tries)
-        return _least(map(self._completed, ways))
+        given = [
+            key
+            for key in (*keys, "zero", "deepspeed_config")
+            if _at(self._run, key) not in (None, [])
+        ]
+        tries = [[key] for key in given] + ([given] if len(given) > 1 else [])
+        return _least(self._completed(self._remove(each)) for each in tries)
 
     def _shorter(self) -> _Way | None:
         length = self._planned.training.sequence_length

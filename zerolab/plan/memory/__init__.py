@@ -1,4 +1,4 @@
-"""What a run takes of the card, the host's RAM and the disks. docs/memory.md has the method."""
+"""What a run takes of the card, the host's RAM and the disks. See docs/internals/memory.md."""
 
 from zerolab.plan.memory.nvme import NvmeBuffers, nvme_buffers
 from zerolab.plan.memory.setting import Setting

@@ -1,13 +1,13 @@
 """The layers that LoRA can adapt, for the families whose layers are known by name."""
 
-from zerolab.lab.problems import suggest
+from zerolab.lab.problems import RunPath, suggest
 from zerolab.lab.schema import Run
 from zerolab.models.lock import Model
 from zerolab.models.shapes import Shape
 from zerolab.plan.findings import Findings
 
 
-def check_targets(path: str, run: Run, model: Model, findings: Findings) -> None:
+def check_targets(path: RunPath, run: Run, model: Model, findings: Findings) -> None:
     """Any other model's are checked once it is loaded."""
     if not (run.lora and model.shape) or model.shape.style == "other":
         return
@@ -20,7 +20,7 @@ def check_targets(path: str, run: Run, model: Model, findings: Findings) -> None
         if target == "all-linear":
             fix = "remove target_modules: every linear layer is the default"
         message = f"{run.model} has no layer {target} that takes an adapter"
-        findings.problem(f"{path}.lora.target_modules", message, fix)
+        findings.problem(path.key("lora.target_modules"), message, fix)
 
 
 def _layers(shape: Shape) -> list[str]:

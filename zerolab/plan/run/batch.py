@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from zerolab.lab.problems import either
+from zerolab.lab.problems import RunPath, either
 from zerolab.lab.schema import Run
 from zerolab.plan.findings import Findings
 
@@ -24,7 +24,7 @@ class Batch:
 
 
 def plan_batch(
-    path: str, run: Run, workers: int, sequence_length: int, findings: Findings
+    path: RunPath, run: Run, workers: int, sequence_length: int, findings: Findings
 ) -> Batch | None:
     least = run.micro_batch or 1
     total = run.global_batch or workers * least * max(1, ROWS_PER_WORKER // least)
@@ -43,7 +43,9 @@ def plan_batch(
         among = f"{workers} worker{'s' * (workers > 1)}"
         among += f" with micro_batch {least}" if least > 1 else ""
         findings.problem(
-            f"{path}.global_batch", f"{total} does not divide among {among}", f"use {either(ways)}"
+            path.key("global_batch"),
+            f"{total} does not divide among {among}",
+            f"use {either(ways)}",
         )
         return None
     rows = total // workers

@@ -2,7 +2,7 @@
 
 from pathlib import PurePosixPath
 
-from zerolab.lab.problems import either
+from zerolab.lab.problems import RunPath, either
 from zerolab.lab.schema import Run
 from zerolab.plan.findings import Findings
 from zerolab.training.contract.spec import DATA_SUFFIXES, JSON_LINES_SUFFIXES
@@ -16,9 +16,9 @@ _CONVERSIONS = {
 }
 
 
-def check_data(path: str, run: Run, findings: Findings) -> None:
+def check_data(path: RunPath, run: Run, findings: Findings) -> None:
     def problem(key: str, message: str, fix: str) -> None:
-        findings.problem(f"{path}.{key}", message, fix)
+        findings.problem(path.key(key), message, fix)
 
     for key, written in ("data", run.data), ("eval_data", run.eval_data):
         if written and not hub_name(written) and (fault := _file_fault(written, run)):

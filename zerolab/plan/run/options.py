@@ -1,5 +1,6 @@
 """The ZeRO settings that a run leaves open."""
 
+from zerolab.lab.problems import RunPath
 from zerolab.lab.schema import Offload, Run
 from zerolab.plan.findings import Findings
 from zerolab.plan.run.zero import Zero, preset_named
@@ -13,12 +14,14 @@ _STAGES: dict[Offload, tuple[int, ...]] = {
 }
 
 
-def zero_options(path: str, run: Run, offloads: list[Offload], findings: Findings) -> list[Zero]:
+def zero_options(
+    path: RunPath, run: Run, offloads: list[Offload], findings: Findings
+) -> list[Zero]:
     """The first is taken where memory cannot be checked. `offloads` are those to choose from."""
     if run.deepspeed_config:
         return [preset_named(run.deepspeed_config) or Zero(2)]
     stage, offload = (run.zero.stage, run.zero.offload) if run.zero else (None, None)
-    here = f"{path}.zero.offload"
+    here = path.key("zero.offload")
     if offload in ("all", "nvme") and stage not in (None, 3):
         message = f"only stage 3 can offload parameters; DeepSpeed would ignore it at stage {stage}"
         findings.problem(here, message, "use stage: 3" + ", or offload: optimizer" * bool(stage))

@@ -7,7 +7,7 @@ from typing import Any
 
 from zerolab.errors import ZerolabError
 from zerolab.lab.deepspeed_file import read_deepspeed_file, with_lines
-from zerolab.lab.problems import InvalidLabError, Problem, suggest
+from zerolab.lab.problems import InvalidLabError, Problem, RunPath, suggest
 from zerolab.lab.schema import Lab, Precision, Run
 from zerolab.lab.stack import Stack
 from zerolab.models.lock import is_shared
@@ -32,11 +32,11 @@ class OwnFile:
     def examined(self) -> Examined:
         return examine(self.content)
 
-    def report(self, path: str, problems: Iterable[Problem], findings: Findings) -> None:
+    def report(self, path: RunPath, problems: Iterable[Problem], findings: Findings) -> None:
         findings.problems += _in_file(path, self.name, with_lines(self.content, problems))
 
     def settled(
-        self, path: str, run: Run, workers: int, usual: Precision, findings: Findings
+        self, path: RunPath, run: Run, workers: int, usual: Precision, findings: Findings
     ) -> Run:
         """The run, with what the file sets."""
         self.report(path, self.examined.problems, findings)
@@ -44,7 +44,7 @@ class OwnFile:
         for key, value in values.items():
             if key in run.model_fields_set and getattr(run, key) not in (None, value):
                 message = f"is {getattr(run, key)}, and {self.name} sets {value}"
-                findings.problem(f"{path}.{key}", message, 'remove it, or write "auto" there')
+                findings.problem(path.key(key), message, 'remove it, or write "auto" there')
         allowed = self.examined.precisions
         precision = usual if usual in allowed and allowed[0] != "fp32" else allowed[0]
         run = run.model_copy(update={"precision": run.precision or precision, **values})
@@ -54,7 +54,7 @@ class OwnFile:
         total = workers * micro_batch * passes
         if run.global_batch not in (None, total):
             findings.problem(
-                f"{path}.global_batch",
+                path.key("global_batch"),
                 f"{run.global_batch} is not {workers} worker(s) x micro_batch {micro_batch} x the "
                 f"accumulation of {passes} in {self.name}",
                 f'use {total}, or set gradient_accumulation_steps to "auto" there',
@@ -76,10 +76,10 @@ class OwnFile:
         return with_own_logs(resolve(self.examined, values))
 
 
-def _in_file(path: str, name: str, problems: Iterable[Problem]) -> list[Problem]:
+def _in_file(path: RunPath, name: str, problems: Iterable[Problem]) -> list[Problem]:
     return [
         Problem(
-            f"{path}.deepspeed_config",
+            path.key("deepspeed_config"),
             f"{name}{f', line {p.line}' if p.line else ''}: {p.path}: {p.message}",
             p.fix,
         )
@@ -91,7 +91,7 @@ def read_own_files(lab: Lab, stack: Stack, findings: Findings) -> dict[str, OwnF
     """By the run's name. One that cannot be read is left out."""
     files = {}
     for name, run in lab.runs.items():
-        path, written = f"runs.{name}.deepspeed_config", run.deepspeed_config
+        path, written = stack.run_path(name).key("deepspeed_config"), run.deepspeed_config
         if not written:
             continue
         file = stack.local_path(written)
@@ -110,7 +110,7 @@ def read_own_files(lab: Lab, stack: Stack, findings: Findings) -> dict[str, OwnF
             try:
                 files[name] = OwnFile(written, read_deepspeed_file(file))
             except InvalidLabError as error:
-                findings.problems += _in_file(f"runs.{name}", written, error.problems)
+                findings.problems += _in_file(stack.run_path(name), written, error.problems)
             except ZerolabError as error:
                 findings.problem(path, error.message, error.fix)
     return files

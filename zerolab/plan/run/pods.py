@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from zerolab.lab.problems import RunPath
 from zerolab.lab.schema import Run
 from zerolab.lab.units import GIB, MIB, format_cpu, format_size
 from zerolab.plan.cluster.hardware import Hardware
@@ -66,30 +67,30 @@ class Placement:
         return sum(group.pods for group in self.groups) + BESIDE_WORKERS.pods
 
 
-def has_gpus_for(path: str, workers: int, hardware: Hardware, findings: Findings) -> bool:
+def has_gpus_for(path: RunPath, workers: int, hardware: Hardware, findings: Findings) -> bool:
     if workers > hardware.gpus > 0:
         holder = "its nodes and the quota allow" if hardware.only else "the quota has"
         holder = "your limit is" if hardware.gpus == hardware.gpu_limit else holder
         holder = "the computer has" if hardware.is_computer else holder
         message = f"{workers} workers need {workers} GPUs, and {holder} {hardware.gpus}"
-        findings.problem(f"{path}.workers", message, f"use at most {hardware.gpus}")
+        findings.problem(path.key("workers"), message, f"use at most {hardware.gpus}")
         return False
     return True
 
 
 def place_workers(
-    path: str, run: Run, workers: int, hardware: Hardware, findings: Findings
+    path: RunPath, run: Run, workers: int, hardware: Hardware, findings: Findings
 ) -> Placement | None:
     assert hardware.quota
     placement, allowed = _placed(path, run, workers, hardware, findings), hardware.quota.pods
     if placement and (count := placement.pods) > allowed:
         message = f"takes {count} pods with Ray's own and the file pod; the quota has {allowed}"
         fix = f"set quota.pods: {count}{_or_fewer(path, run, workers, hardware)}"
-        findings.problem(path, message, fix)
+        findings.problem(str(path), message, fix)
     return placement
 
 
-def _or_fewer(path: str, run: Run, workers: int, hardware: Hardware) -> str:
+def _or_fewer(path: RunPath, run: Run, workers: int, hardware: Hardware) -> str:
     """The most workers whose pods have room and who divide the batch, as the end of a fix."""
     assert hardware.quota
     for count in range(workers - 1, 0, -1):
@@ -105,7 +106,7 @@ def _or_fewer(path: str, run: Run, workers: int, hardware: Hardware) -> str:
                 for measure, given in _asked(run)
             )
         ):
-            return f", or set {path}.workers: {count}"
+            return f", or set {path.key('workers')}: {count}"
     return ""
 
 
@@ -114,7 +115,7 @@ def _asked(run: Run) -> tuple[tuple[Measure, int | None], ...]:
 
 
 def _placed(
-    path: str, run: Run, workers: int, hardware: Hardware, findings: Findings
+    path: RunPath, run: Run, workers: int, hardware: Hardware, findings: Findings
 ) -> Placement | None:
     groups = _groups(path, run, workers, hardware.nodes, hardware.gpus > 0, findings)
     if groups is None:
@@ -135,7 +136,7 @@ def _placed(
 
 
 def plan_pods(
-    path: str, run: Run, placement: Placement, hardware: Hardware, findings: Findings
+    path: RunPath, run: Run, placement: Placement, hardware: Hardware, findings: Findings
 ) -> Pods:
     """With each worker's fair share, whatever its model takes."""
     cpu, memory = (
@@ -146,17 +147,17 @@ def plan_pods(
 
 
 def _groups(
-    path: str, run: Run, workers: int, nodes: list[NodePlan], gpu: bool, findings: Findings
+    path: RunPath, run: Run, workers: int, nodes: list[NodePlan], gpu: bool, findings: Findings
 ) -> tuple[WorkerGroup, ...] | None:
     if run.gpus_per_pod and not gpu:
-        findings.problem(f"{path}.gpus_per_pod", "the lab has no GPUs", "remove it")
+        findings.problem(path.key("gpus_per_pod"), "the lab has no GPUs", "remove it")
         return None
     if run.gpus_per_pod or not (gpu and nodes):
         size = run.gpus_per_pod or 1
         places = sum(node.room.gpus // size for node in nodes) if gpu and nodes else workers
         if workers % size or workers // size > places:
             message = f"the nodes cannot hold {workers} workers as pods of {size} GPUs"
-            findings.problem(f"{path}.gpus_per_pod", message, "use 1, or remove it")
+            findings.problem(path.key("gpus_per_pod"), message, "use 1, or remove it")
             return None
         return (WorkerGroup(pods=workers // size, ranks_per_pod=size),)
 
@@ -206,7 +207,7 @@ def raises(
 
 
 def _rank_share(
-    path: str,
+    path: RunPath,
     run: Run,
     measure: Measure,
     given: int | None,
@@ -220,12 +221,14 @@ def _rank_share(
     needed = given or least
     if given and given < least:
         message = f"{show(given)} is too little for a Ray worker"
-        findings.problem(f"{path}.{measure.key}_per_worker", message, f"use at least {show(least)}")
+        findings.problem(
+            path.key(f"{measure.key}_per_worker"), message, f"use at least {show(least)}"
+        )
     elif needed > most:
         lower = f"use {show(most)}, or " if most >= least else ""
         keys = raises(measure, needed, placement, hardware)
         findings.problem(
-            f"{path}.{measure.key}_per_worker" if given else path,
+            path.key(f"{measure.key}_per_worker") if given else str(path),
             f"a worker needs {show(needed)} {measure.noun}, and with {workers} of them beside "
             f"Ray's head there is room for {show(max(most, 0))}",
             f"{lower}set {' and '.join(f'{key}: {size}' for key, size in keys.items())}"

@@ -56,8 +56,9 @@ def submit_run(
     limits: Limits,
     progress: Progress,
     resumes: Ref | None = None,
-    trial: bool = False,
+    trial_of: str = "",
 ) -> Ref:
+    """`trial_of` names the run of which this is only a timed variant."""
     user, lab = whoami(kube), limits.lab
     queue = queue_of(lab, user) if lab.queue else None
     if away := maintenance.in_maintenance(kube):
@@ -76,13 +77,15 @@ def submit_run(
             kube, stack, job_total(contract.run.pods, contract.run.accelerator == "gpu")
         )
     with open_files(kube) as files:
-        paths = inputs.place(files, stack, contract.run.inputs, progress)
+        paths = inputs.place(
+            files, stack, contract.run.inputs.named(trial_of or contract.run.name), progress
+        )
         ref = Ref(contract.run.name, new_id())
         submission = Submission(
             id=ref.id,
             folder=ref.folder,
             user=user,
-            trial=trial,
+            trial=bool(trial_of),
             resumes=resumes.folder if resumes else None,
             **paths,
         )

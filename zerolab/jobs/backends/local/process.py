@@ -50,17 +50,20 @@ def prepare(
     stack: Stack,
     contract: Contract,
     root: Path,
-    trial: bool = False,
+    trial_of: str = "",
     resumes: Ref | None = None,
 ) -> Ref:
-    """Checks the run's inputs, and writes its contract to a new folder under `root`."""
+    """Checks the run's inputs, and writes its contract to a new folder under `root`.
+
+    `trial_of` names the run of which this is only a timed variant.
+    """
     require_extra("training")
     ref = Ref(contract.run.name, new_id(), str(root))
-    paths = inputs.find_here(stack, contract.run.inputs, root)
+    paths = inputs.find_here(stack, contract.run.inputs.named(trial_of or contract.run.name), root)
     submission = Submission(
         id=ref.id,
         folder=ref.folder,
-        trial=trial,
+        trial=bool(trial_of),
         resumes=resumes.folder if resumes else None,
         **paths,
     )

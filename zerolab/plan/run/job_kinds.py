@@ -1,22 +1,32 @@
-"""A run that brings its own program."""
+"""What planning does differently for zerolab's loop and for a run that brings its own script."""
 
 from pathlib import PurePosixPath
+from typing import Any
 
+from zerolab.lab.problems import Problem, RunPath
 from zerolab.lab.schema import Run
+from zerolab.plan.deepspeed import unsupported_by_loop
 from zerolab.plan.findings import Findings
+from zerolab.plan.run.data import check_data
 from zerolab.training.contract.jobs import Code, Job, Script, Train
 
 
-def check_script(path: str, run: Run, findings: Findings) -> None:
+def check_own_keys(path: RunPath, run: Run, findings: Findings) -> None:
     if not run.script:
+        check_data(path, run, findings)
         for key in (key for key in ("args", "workdir", "pip", "launcher") if getattr(run, key)):
-            findings.problem(f"{path}.{key}", "is for a script", "add `script:`, or remove it")
+            findings.problem(path.key(key), "is for a script", "add `script:`, or remove it")
     elif PurePosixPath(run.script).suffix != ".py":
         findings.problem(
-            f"{path}.script",
+            path.key("script"),
             f"{run.script} is not the name of a Python file",
             "write it like `script: train.py`, and put its arguments under `args:`",
         )
+
+
+def unsupported(run: Run, ds_config: dict[str, Any]) -> list[Problem]:
+    """A script may use all that DeepSpeed has."""
+    return [] if run.script else unsupported_by_loop(ds_config)
 
 
 def job_for(run: Run, planned: Train) -> Job:

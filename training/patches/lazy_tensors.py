@@ -1,0 +1,35 @@
+"""Tensors that stay in their file, which torch allows only through a private constructor."""
+
+import ctypes
+from typing import Any, Self
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+_HOST = torch.device("cpu")
+
+
+def return_freed_memory() -> None:
+    """glibc keeps freed blocks of under 32 MiB, and under ZeRO-3 they add up to most of a model."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
+class OnDisk(torch.Tensor):
+    """Has a shape and a type, and is read only for as long as an operation uses it."""
+
+    place: tuple[Any, str]
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, like: torch.Tensor, file: Any, name: str) -> Self:
+        tensor = cls._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=_HOST)
+        tensor.place = file, name
+        return tensor
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return_freed_memory()
+        args, kwargs = tree_map_only(
+            cls, lambda tensor: tensor.place[0].get_tensor(tensor.place[1]), (args, kwargs or {})
+        )
+        return op(*args, **kwargs)
