@@ -3,7 +3,7 @@ UV_VERSION := 0.13.15
 UV := $(CACHE)/uv-$(UV_VERSION)/bin/uv
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
-.PHONY: demo demo-here demo-clean test test-training-slow test-cluster test-faults cluster-setup test-proxmox test-upgrade test-vm lint benchmark lock environment sandbox-host lab-setup
+.PHONY: demo demo-here demo-clean test test-training-slow test-cluster test-faults cluster-setup test-proxmox test-upgrade test-vm lint benchmark docs lock environment sandbox-host lab-setup
 
 demo: ## Deploys the `local` lab and trains on it. Linux, as root.
 	@demo/run.sh
@@ -66,6 +66,9 @@ lint: environment
 	mypy
 	lint-imports --no-cache
 	git grep -lE '^#(!/bin/bash| shellcheck shell)' -- ':!*.py' | xargs shellcheck
+
+docs: environment ## After a change to a key or a command.
+	python docs/generate.py
 
 lock: $(UV) ## After a change to pyproject.toml.
 	"$(UV)" lock
