@@ -145,9 +145,15 @@ def test_a_refusal_ends_the_bench_only_before_the_first_trial(lab):
     lab.endings = {"stage1": ApiError(403, "no room")}
     code, rows = bench("--variants", "no-zero,stage1,stage2")
     assert (code, statuses(rows)) == (1, ["succeeded", "failed", "succeeded"])
-    lab.endings = {"no-zero": ZerolabError(f"runs.{trial_name(RUN, 'no-zero')}.data: line 2")}
+    lab.endings = {"no-zero": ZerolabError(f"runs.{RUN}.data: line 2")}
     result = zerolab()
     assert (result.exit_code, result.stderr) == (1, f"runs.{RUN}.data: line 2\n")
+
+
+def test_a_trials_bad_data_is_named_by_the_runs_own_key(lab):
+    result = zerolab("--here")
+    assert result.exit_code == 1
+    assert result.stderr.startswith(f"runs.{RUN}.data: ")
 
 
 @pytest.mark.parametrize("arguments", [["--variants", "stage4"], ["--steps", "2"]])

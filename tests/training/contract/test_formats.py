@@ -11,12 +11,14 @@ from zerolab.training.errors import RunError
 
 RELEASED = Path(__file__).with_name("released")
 KINDS = {"train": Train, "script": Script, "serve": Serve, "shell": Shell}
+# Each with the value at which it does what the release did.
+ADDED_SINCE = {"method": "sft"}
 
 
 @pytest.mark.parametrize("name", KINDS)
 def test_a_released_job_opens_as_its_kind_with_every_value_that_it_uses(name):
     text = (RELEASED / f"{name}.json").read_bytes()
-    old, job = json.loads(text), read_job(text)
+    old, job = ADDED_SINCE | json.loads(text), read_job(text)
     assert type(job) is KINDS[name]
     new = job.model_dump(mode="json", exclude={"format_version", "kind"})
     assert new == {key: old["script" if key == "code" else key] for key in new}
