@@ -4,6 +4,7 @@ import contextlib
 import json
 import socket
 import ssl
+import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +22,8 @@ Object = dict[str, Any]
 
 _TIMEOUT_S = (5, 60)
 _CHECK = "check that the lab's machines are running"
+# The client keeps certificates in files that threads share, and names each before it is written.
+_LOADING = threading.Lock()
 
 
 class ApiError(ZerolabError):
@@ -58,10 +61,11 @@ class Kube:
         """`kubeconfig` is the file's text or its path, as Pulumi's provider takes it."""
         settings = client.Configuration()
         try:
-            if "\n" in kubeconfig:
-                config.load_kube_config_from_dict(yaml.safe_load(kubeconfig), context, settings)
-            else:
-                config.load_kube_config(kubeconfig, context, settings, persist_config=False)
+            with _LOADING:
+                if "\n" in kubeconfig:
+                    config.load_kube_config_from_dict(yaml.safe_load(kubeconfig), context, settings)
+                else:
+                    config.load_kube_config(kubeconfig, context, settings, persist_config=False)
         except (config.ConfigException, yaml.YAMLError, OSError, TypeError):
             name = "the stack's kubeconfig" if "\n" in kubeconfig else kubeconfig
             raise UsageError(f"{name} is missing, or is not a usable kubeconfig") from None
