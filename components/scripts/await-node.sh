@@ -16,6 +16,12 @@ is_ready() { [[ $(pod "$1" '.status.conditions[?(@.type=="Ready")].status') == T
 
 has_its_gpus() { is_ready "$PLUGIN" && (($(offered) == GPUS)); }
 
+is_cordoned() { [[ $(as_admin get node "$NODE" -o 'jsonpath={.spec.unschedulable}') ]]; }
+
+resolves_names() {
+  as_admin -n "$NAMESPACE" exec "$(pod "$INSTALLER" .metadata.name)" -- getent hosts kubernetes.default.svc >/dev/null 2>&1
+}
+
 last_words() {
   pod "$1" '..waiting.message'
   as_admin -n "$NAMESPACE" logs "$(pod "$1" .metadata.name)" --all-containers --tail 10 2>&1 || true
@@ -32,6 +38,9 @@ apply() {
   fi
   within 2700 is_ready "$INSTALLER" ||
     fail "the training environment is not installed yet" "$(last_words "$INSTALLER")" "run \`pulumi up\` again to go on waiting"
+  # CoreDNS may have been on a machine that just came back. While all are cordoned, it may have no node.
+  is_cordoned || within 600 resolves_names ||
+    fail "its pods cannot resolve the cluster's names" "$(as_admin -n kube-system get pods -l k8s-app=kube-dns -o wide 2>&1)" "CoreDNS must be running, and nodes must reach each other on UDP 8472"
 }
 
 check() {

@@ -174,6 +174,11 @@ def test_adding_a_node_touches_no_other_and_removing_it_drains_it(lab):
 
 
 def test_a_vm_that_was_deleted_by_hand_is_rebuilt_and_rejoins(lab):
+    # The worst case: it takes every CoreDNS pod along.
+    lab.kubectl("cordon", "cp-1", "gpu-1")
+    lab.kubectl("delete", "pods", "--namespace=kube-system", "--selector=k8s-app=kube-dns")
+    lab.kubectl("rollout", "status", "--namespace=kube-system", "deployment/coredns")
+    lab.kubectl("uncordon", "cp-1", "gpu-1")
     power(lab.pve, GPU_2, "stop")
     lab.pve.guests.destroy(GPU_2)
     del lab.pve.vms[GPU_2]
