@@ -36,6 +36,7 @@ class TrainingNodes(pulumi.ComponentResource):
                 "INSTALLER": f"{published.APP_LABEL}={published.NODE_POD}",
                 # Unused by the script. They make it run again when the node has been away.
                 "MACHINE_ID": machine.machine_id,
+                "INSTANCE": machine.instance or "",  # a template's clones may share a machine id
                 "NODE_BOOT": machine.boot,
                 "DRIVER": plan.driver if node.card else "",
             }

@@ -174,7 +174,7 @@ def test_adding_a_node_touches_no_other_and_removing_it_drains_it(lab):
 
 
 def test_a_vm_that_was_deleted_by_hand_is_rebuilt_and_rejoins(lab):
-    # The worst case: it takes every CoreDNS pod along.
+    # The worst case: it takes every CoreDNS pod along, and its image gives it the same machine id.
     lab.kubectl("cordon", "cp-1", "gpu-1")
     lab.kubectl("delete", "pods", "--namespace=kube-system", "--selector=k8s-app=kube-dns")
     lab.kubectl("rollout", "status", "--namespace=kube-system", "deployment/coredns")
