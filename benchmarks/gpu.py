@@ -7,6 +7,7 @@ import argparse
 import json
 import sys
 import tempfile
+import time
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from typing import Any
 from training_lab import Job, notes_of, steps_of, train
 
 from training import compare, job_from
+from zerolab.computer import inspect_computer
 from zerolab.lab.units import GIB
 from zerolab.models.lock import resolve_model
 from zerolab.plan.memory import Setting, estimate
@@ -27,6 +29,7 @@ _STEPS = 4
 # fp16 begins with a loss scale that is too large, and skips steps until it has found one.
 _FP16_STEPS = 30
 _LORA = {"lora": {"rank": 16, "merge": False}, "gradient_checkpointing": True}
+_KEEPING = {"lora": {"rank": 16, "merge": False}, "zero": {"stage": 2}, "micro_batch": 2}
 CASES: dict[str, dict[str, Any]] = {
     "stage-2": {"zero": {"stage": 2}},
     "no-fused-kernels": {"zero": {"stage": 2}, "fused_kernels": False},
@@ -37,6 +40,11 @@ CASES: dict[str, dict[str, Any]] = {
     "lora": {"zero": {"stage": 3}, **_LORA},
     # One rank's shard is the whole model, so only this shows on one GPU what stays gathered.
     "lora-offload-all": {"zero": {"stage": 3, "offload": "all"}, **_LORA},
+    # Without the flash kernel, as on a T4, grouped heads must still get a fused one.
+    "grouped-heads": {**_KEEPING, "precision": "fp32"},
+    "experts": {**_KEEPING, "family": "mixtral", "zero": {"stage": 3, "offload": "all"}},
+    "linear-attention": {**_KEEPING, "family": "qwen3_5_text"},
+    "eager-attention": {**_KEEPING, "family": "gpt_oss"},
 }
 
 
@@ -44,8 +52,10 @@ def check(name: str, job: Job, folder: Path) -> bool:
     """Rows are of full length, since the plan is for the fullest pass."""
     keys = dict(CASES[name])
     # A model that is larger than what stage 3 may keep gathered anyway.
-    model = "7b" if "lora" in keys and job.model == "1b" else job.model
-    job = replace(job, model=model, steps=keys.pop("steps", _STEPS))
+    model = "7b" if name.startswith("lora") and job.model == "1b" else job.model
+    job = replace(
+        job, model=model, steps=keys.pop("steps", _STEPS), family=keys.pop("family", "llama")
+    )
     try:
         submission = train(job, folder, full_rows=True, **keys)
     except RuntimeError as error:
@@ -62,6 +72,8 @@ def check(name: str, job: Job, folder: Path) -> bool:
         lora_rank=run.lora.rank if run.lora else None,
         accelerator="gpu" if job.gpu else "cpu",
     )
+    if cards := inspect_computer().cards:
+        setting = replace(setting, capability=cards[0].capability)
     plan, steps = estimate(shape, setting), steps_of(submission)
     ranks = Memory(**json.loads((submission / MEMORY_FILE).read_bytes())).ranks
     host = max(rank.host_bytes for rank in ranks)
@@ -96,16 +108,20 @@ def _speed(job: Job, folder: Path) -> bool:
 def main() -> None:
     parts = [_SPEED, *CASES]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=parts, default=parts, help="the parts to run")
+    parser.add_argument("cases", nargs="*", help=f"of {', '.join(parts)}. Default: all")
     job, arguments = job_from(parser)
+    if unknown := [name for name in arguments.cases if name not in parts]:
+        parser.error(f"there is no case {unknown[0]}; choose among {', '.join(parts)}")
     passed = []
-    for name in arguments.only:
+    for name in arguments.cases or parts:
         if name == "fp16" and not job.gpu:
             continue
+        started = time.monotonic()
         # A folder for each, since a checkpoint of the 1B model is 15 GB.
         with tempfile.TemporaryDirectory(dir=arguments.folder) as work:
             folder = Path(work).absolute()
             passed.append(_speed(job, folder) if name == _SPEED else check(name, job, folder))
+        print(f"  {name} took {time.monotonic() - started:.0f} s", flush=True)
     print(f"\n{sum(passed)} of {len(passed)} passed, on the {'GPU' if job.gpu else 'CPU'}")
     sys.exit(not all(passed))
 

@@ -19,6 +19,13 @@ MODELS = {
     "1b": (128256, 2048, 8192, 16, 32, 8, True),
     "7b": (32000, 4096, 11008, 32, 32, 32, False),
 }
+# Keys that give those sizes other layers than a Llama's.
+FAMILIES: dict[str, dict[str, Any]] = {
+    "llama": {},
+    "mixtral": {"num_local_experts": 8, "num_experts_per_tok": 2},
+    "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "qwen3_5_text": {},
+}
 
 
 @dataclass(frozen=True)
@@ -32,6 +39,7 @@ class Job:
     stage: int
     steps: int
     untimed_steps: int
+    family: str = "llama"
 
 
 CPU = Job("8m", False, 2, 256, 32, 8, 2, 10, 2)
@@ -90,7 +98,9 @@ def _write_model(folder: Path, job: Job) -> None:
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer.save(str(folder / "tokenizer.json"))
     files = {
-        "config.json": {"model_type": "llama", "max_position_embeddings": 8192, **config},
+        "config.json": {"model_type": job.family, "max_position_embeddings": 8192}
+        | config
+        | FAMILIES[job.family],
         "tokenizer_config.json": {"tokenizer_class": "PreTrainedTokenizerFast"},
     }
     for name, content in files.items():

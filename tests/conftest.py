@@ -14,6 +14,8 @@ os.environ["CXX"] = "false"
 # A background job ignores SIGINT, and so would the commands to which tests send Ctrl-C.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+pytest.register_assert_rewrite("architectures")
+
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=300
 )

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from labs import example
 
 from zerolab.lab.schema import Lab
-from zerolab.models.lock import Model
+from zerolab.models.model import Model
 from zerolab.plan.planner import plan_lab
 
 RUN = "optimization-run"

@@ -15,7 +15,7 @@ from zerolab.training.contract.folder import CHECKPOINT_FOLDER, LOG_FILE, RESULT
 from zerolab.training.contract.jobs import Script, Serve, Train
 from zerolab.training.contract.results import Result
 from zerolab.training.contract.spec import MOUNT_PATH, Contract
-from zerolab.training.launch import restarts
+from zerolab.training.launch import fallbacks, restarts
 from zerolab.training.telemetry import failures, peaks
 
 # Ray Train says this every second when the dashboard is off.
@@ -44,7 +44,10 @@ def main(contract_folder: Path) -> int:
     ):
         error += f". --resume goes on from step {checkpoint_files.step_of(kept)}"
     status: Literal["failed", "succeeded"] = "failed" if error else "succeeded"
-    result = Result(status=status, error=error or None, export=contract.run.export)
+    steps_down = tuple(fallbacks.taken(contract))
+    result = Result(
+        status=status, error=error or None, export=contract.run.export, stepped_down=steps_down
+    )
     if memory := peaks.merge(contract):
         print(peaks.comparison(memory), flush=True)
     print(f"{result.status}: {result.error}" if result.error else result.status, flush=True)

@@ -8,6 +8,17 @@ class RunError(Exception):
     """A failure whose message says all that the user needs."""
 
 
+class UntrainableError(RunError):
+    """zerolab's loop cannot train a model. `reason` follows the model's name and a colon."""
+
+    def __init__(self, reason: str, fix: str) -> None:
+        super().__init__(reason, fix)
+        self.reason, self.fix = reason, fix
+
+    def __str__(self) -> str:
+        return f"the model cannot be trained: {self.reason}; {self.fix}"
+
+
 class BadValueError(ValueError):
     """Raised by a field's validator. The reader adds the path and the line."""
 

@@ -4,12 +4,10 @@ import contextlib
 import os
 import shutil
 import subprocess
-from dataclasses import replace
 from pathlib import Path
 
 from zerolab.errors import UnreachableError
-from zerolab.lab.cards import CARDS, Card, card_name, usable_bytes
-from zerolab.lab.problems import BadValueError
+from zerolab.lab.cards import Card, described_card, usable_bytes
 from zerolab.lab.units import MIB
 from zerolab.plan.cluster.computer import Computer
 
@@ -20,8 +18,6 @@ _QUERY = (
 _QUERY_TIMEOUT_S = 30
 # A container's limit, on cgroup v2 and v1.
 _MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
-# Its speeds stand in for a card that is not in the table. They only rank ZeRO settings.
-_TYPICAL_CARD = "rtx-3090"
 
 
 def inspect_computer() -> Computer:
@@ -67,9 +63,7 @@ def _cards() -> tuple[list[Card], list[str]]:
             notes.append(f"{name} is not used, since nvidia-smi does not give its memory.")
             continue
         memory_bytes = min(usable_bytes(int(total_mib) * MIB), int(free_mib) * MIB)
-        card = replace(
-            _card_named(name), capability=round(float(capability) * 10), memory_bytes=memory_bytes
-        )
+        card = described_card(name, round(float(capability) * 10), memory_bytes)
         if card.since_turing:
             cards.append(card)
         else:
@@ -81,10 +75,3 @@ def _is_listed(visible: str, index: str, uuid: str) -> bool:
     """CUDA_VISIBLE_DEVICES has indexes, or the beginnings of UUIDs."""
     entries = [entry.strip() for entry in visible.split(",")]
     return index in entries or any(e.startswith("GPU-") and uuid.startswith(e) for e in entries)
-
-
-def _card_named(name: str) -> Card:
-    try:
-        return CARDS[card_name(name)]
-    except BadValueError:
-        return replace(CARDS[_TYPICAL_CARD], name=name, device_ids=())

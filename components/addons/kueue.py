@@ -61,6 +61,7 @@ _CONFIG = {
     "webhook": {"port": _WEBHOOK_PORT},
     "leaderElection": {"leaderElect": False},
     "integrations": {"frameworks": ["ray.io/rayjob"]},
+    "resources": {"excludeResourcePrefixes": ["rdma/"]},  # pods share these adapters
     "managedJobsNamespaceSelector": ONLY_TRAINING,
     # Kueue counts the whole lab and not each node, so a job that it starts may find no place.
     "waitForPodsReady": {

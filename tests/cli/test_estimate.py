@@ -28,7 +28,9 @@ def report_for(row):
     options = [f"--{key} {row[key]}" for key in (*keys, "lora_rank", "bucket_size") if row[key]]
     options += [f"--{key}" for key in ("checkpointing", "fused_loss") if row[key] == "1"]
     model = MEASURED / f"models/{row['model']}.json"
-    return json.loads(estimate(model, " ".join(options).replace("_", "-") + " --json").stdout)
+    return json.loads(
+        estimate(model, " ".join(options).replace("_", "-") + " --loop transformers --json").stdout
+    )
 
 
 @pytest.mark.parametrize("file", ["measured.csv", "zero3-lora.csv"])
@@ -88,9 +90,30 @@ def test_every_wrong_option_is_named_at_once(model):
     assert "--gpu-memory" in problems["--gpu"]["fix"]
 
 
-def test_an_unreadable_model_exits_2_and_one_that_cannot_be_known_exits_3(tmp_path):
+def test_an_unreadable_model_exits_2_one_that_cannot_be_known_3_and_one_that_is_refused_1(tmp_path):
     assert estimate(tmp_path / "absent.json", SMALL).exit_code == 2
     assert estimate("acme/offline", SMALL).exit_code == 3
     (tmp_path / "m.json").write_text(json.dumps(LLAMA_7B | {"quantization_config": {"bits": 4}}))
     result = estimate(tmp_path / "m.json", SMALL)
-    assert (result.exit_code, "quantized" in result.stderr) == (3, True)
+    assert (result.exit_code, "quantised" in result.stderr) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("card", "gpus", "keys"),
+    [
+        ("4090", 1, "lora: true\nsequence_length: 2048"),
+        ("t4", 4, "lora: true\nzero: {stage: 3}"),
+        ("h100", 2, "zero: {offload: optimizer}"),
+    ],
+)
+def test_it_gives_the_answer_of_the_plan(model, card, gpus, keys):
+    (file := model / "run.yaml").write_text(
+        f"model: config.json\ndata: d.txt\ngradient_checkpointing: true\n{keys}"
+    )
+    arguments = f"plan {file} --gpu {card} --gpus {gpus} --memory 1Ti --json"
+    run = json.loads(CliRunner().invoke(app, arguments.split()).stdout)["runs"]["run"]
+    same = ("stage", "offload", "micro_batch", "sequence_length", "accumulation")
+    options = " ".join(f"--{key.replace('_', '-')} {run[key]}" for key in same)
+    options += f" --gpu {card} --gpus {gpus} --checkpointing --json"
+    report = json.loads(estimate(model, options + " --lora-rank 16" * bool(run["lora"])).stdout)
+    assert report["gpu_required_gib"] == round(run["memory"]["gpu"]["needed_bytes"] / 2**30, 2)

@@ -99,7 +99,8 @@ def test_however_it_was_saved_the_lab_is_the_same(tmp_path, save):
     ],
 )
 def test_a_bad_value_gets_its_place_cause_and_fix(tmp_path, line, path, message, fix):
-    [problem] = problems_of(tmp_path, with_run(line))
+    # Offline, another revision cannot be locked either.
+    [problem] = (p for p in problems_of(tmp_path, with_run(line)) if "not locked" not in p.message)
     assert (problem.path, problem.line) == (f"runs.a.{path}", 8)
     assert message in problem.message
     assert fix in problem.fix

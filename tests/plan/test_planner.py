@@ -9,7 +9,7 @@ from labs import TINYLLAMA, edited, example, plan_of, problems_of
 
 from zerolab.lab.schema import Lab
 from zerolab.lab.units import GIB
-from zerolab.models.lock import Model
+from zerolab.models.model import Model
 from zerolab.plan.cluster.resources import BESIDE_WORKERS, FILES, Resources
 from zerolab.plan.planner import plan_lab
 from zerolab.plan.published import config_maps
@@ -96,7 +96,9 @@ def test_a_preset_is_the_same_as_its_zero_setting(tmp_path):
         tmp_path, example(deepspeed_config="zero_stage3_offload_all.json", micro_batch=1)
     ).runs[RUN]
     keys = example(zero={"offload": "all"}, micro_batch=1)
-    assert preset.contract == plan_of(tmp_path, keys).runs[RUN].contract
+    own = plan_of(tmp_path, keys).runs[RUN]
+    assert (preset.zero.stage, preset.zero.offload) == (own.zero.stage, own.zero.offload)
+    assert preset.contract.ds_config == own.case.config(preset.zero, own.batch)
     block = preset.contract.ds_config["zero_optimization"]
     assert block["stage3_prefetch_bucket_size"] == 3_774_873  # 0.9 x 2048^2, whole
     assert "auto" not in json.dumps(preset.contract.ds_config)

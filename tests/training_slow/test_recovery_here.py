@@ -1,7 +1,8 @@
-"""`zerolab train --here` through a killed rank and a full disk."""
+"""`zerolab train --here` through a killed rank, too little memory and a full disk."""
 
 import json
 import os
+import resource
 import subprocess
 import sys
 from pathlib import Path
@@ -11,6 +12,7 @@ import pytest
 from lab_project import wait_until
 from labs import write_rows, write_stack, write_tiny_model
 from reference import SETTINGS, losses_in, train_plainly
+from tiny_models import LETTERS, plain_model, tiny_config, write_model
 
 from zerolab.training.contract import checkpoint_files
 
@@ -37,7 +39,7 @@ def finish(process):
     return json.loads(process.communicate(timeout=900)[0])
 
 
-def test_a_rank_that_is_killed_again_and_again_ends_the_run_with_the_likely_cause(project):
+def test_a_rank_that_is_killed_again_and_again_ends_the_run_and_says_so(project):
     def logs():
         return "".join(file.read_text() for file in project.glob("runs/*/*/train.log"))
 
@@ -49,7 +51,40 @@ def test_a_rank_that_is_killed_again_and_again_ends_the_run_with_the_likely_caus
     report = finish(process)
     assert report["status"] == "failed"
     assert report["message"].startswith("after 1 restart(s) with no new checkpoint: rank")
-    assert "host memory" in report["message"]
+    assert report["message"].endswith("was killed")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="limits another process")
+def test_with_its_memory_capped_a_run_steps_down_and_ends_with_the_same_losses(tmp_path):
+    # Gemma 2 keeps its attention's scores: here about 3 GiB of them, unless it checkpoints.
+    sizes = {"max_position_embeddings": 2048, "num_attention_heads": 32, "head_dim": 2}
+    write_model(tmp_path / "model", plain_model(tiny_config("gemma2", **sizes)))
+    rows = ((LETTERS * 40)[start:][:1700] for start in range(4))
+    (tmp_path / "rows.txt").write_text("".join(f"{row}\n" for row in rows))
+    keys = "model: ./model\ndata: rows.txt\nsequence_length: 1701\nglobal_batch: 1\n"
+    keys += "checkpoint_steps: 1\nlearning_rate: 0.01\nmax_restarts: 0\n"
+
+    def train(name):
+        (file := tmp_path / f"{name}.yaml").write_text(keys)
+        command = [sys.executable, "-m", "zerolab", "train", file, "--here", "--json"]
+        return subprocess.Popen(command, stdout=subprocess.PIPE)
+
+    unbroken, process = finish(train("unbroken")), train("capped")
+    wait_until(lambda: any(tmp_path.glob("runs/capped/*/checkpoints/step-1")), "a checkpoint")
+    children = psutil.Process(process.pid).children(recursive=True)
+    rank = next(child for child in children if child.name().startswith("ray::RayTrainW"))
+    # Ranks that Ray starts later inherit the limit from the raylet.
+    for capped in rank, rank.parent():
+        capped.rlimit(resource.RLIMIT_DATA, (int(3.6 * 2**30),) * 2)
+    report = finish(process)
+    print(*report["stepped_down"], sep="\n")
+    assert (report["status"], unbroken["stepped_down"]) == ("succeeded", []), report
+    assert "ran out of host memory" in report["stepped_down"][0]
+    assert "so the run went on with stage" in report["stepped_down"][0]
+    assert Path(report["log_path"]).read_text().count("starts at step 1\n") == 1
+    expected = losses_in(unbroken["metrics_path"])
+    assert losses_in(report["metrics_path"]) == pytest.approx(expected, abs=1e-4)
+    assert len(expected) == 4
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="mounts a small disk")

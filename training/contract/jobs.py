@@ -7,7 +7,14 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import ConfigDict, Field
 
 from zerolab.training.contract.folder import ADAPTER_FOLDER, MODEL_FOLDER, OUTPUT_FOLDER
-from zerolab.training.contract.records import ModelSource, Peaks, Pods, Record, Submission
+from zerolab.training.contract.records import (
+    Fallback,
+    ModelSource,
+    Peaks,
+    Pods,
+    Record,
+    Submission,
+)
 from zerolab.training.contract.serving import SERVE_PORT, Serving
 from zerolab.training.contract.settings import DataFormat, TrainSettings
 
@@ -99,6 +106,10 @@ class Train(Job, TrainSettings):
     sequence_length: int
     epochs: int
     gradient_checkpointing: bool = False
+    checkpointed_layers: int | None = None
+    """With `gradient_checkpointing`, how many of the first layers. None means all."""
+    fallbacks: tuple[Fallback, ...] = ()
+    """Ever smaller settings, for when this one runs out of memory."""
     schedule_follows_run: bool = False
     """The scheduler's `total_num_steps` is a placeholder for the run's real number of steps."""
     learning_rate: float | None = None

@@ -1,6 +1,6 @@
 """The parts of which a job's run.json is made."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
@@ -43,6 +43,16 @@ class Peaks(Record):
     gpu_allocated_bytes: int | None
     """None on a CPU."""
     host_bytes: int
+
+
+class Fallback(Record):
+    """A setting that takes less memory, trains on the same rows, and can resume the checkpoints."""
+
+    label: str
+    ds_config: dict[str, Any]
+    gradient_checkpointing: bool
+    checkpointed_layers: int | None
+    predicted: Peaks
 
 
 class Submission(Record):

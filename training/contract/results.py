@@ -32,3 +32,5 @@ class Result(Record):
     error: str | None = None
     export: str = MODEL_FOLDER
     """The folder to load: the adapter's, if the model was not merged."""
+    stepped_down: tuple[str, ...] = ()
+    """Each time that it ran out of memory, and the setting with which it went on."""

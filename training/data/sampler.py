@@ -43,6 +43,9 @@ class Sampler:
         self.steps: int = math.ceil(self._end / global_batch)
         self._order = functools.lru_cache(2)(lambda epoch: _shuffled(count, [run.seed, epoch]))
 
+    def longest_row(self) -> Row:
+        return self._rows[int(self._rows.lengths().argmax())]
+
     def batch(self, step: int) -> list[Row]:
         """Steps count from 1. Only the last one of a run by epochs can be short."""
         positions = range((step - 1) * self._batch, min(step * self._batch, self._end))

@@ -91,6 +91,10 @@ class Rows(Sequence[Row]):
     def __len__(self) -> int:
         return self._count
 
+    def lengths(self) -> NDArray[np.int64]:
+        lengths = np.diff(np.fromfile(self._folder / _OFFSETS, "<i8"))
+        return lengths if self._chosen is None else lengths[self._chosen]
+
     @overload
     def __getitem__(self, index: int) -> Row: ...
     @overload

@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import json
 import shutil
 import time
 import uuid
@@ -18,9 +19,12 @@ from zerolab.training.contract.jobs import Train
 from zerolab.training.contract.resume_rules import layout
 from zerolab.training.contract.spec import Contract, TrainContract
 from zerolab.training.errors import RunError
+from zerolab.training.model.architecture import tower_parameters
 from zerolab.training.patches import resharding, swap_restore
 
 _WRITER = ".writer"
+# In each checkpoint, since a run may step down to another setting. Those of 0.1.0 have none.
+_DS_CONFIG = "ds_config.json"
 
 _Value = TypeVar("_Value")
 
@@ -61,7 +65,13 @@ class Checkpoints:
             )
         own = found.parent == self._folder
         old = contract if own else Contract.read(found.parents[1] / CONTRACT_FOLDER).of_kind(Train)
-        _load(engine, found, None if layout(old) == layout(contract) else old)
+        is_alike = True
+        if (found / _DS_CONFIG).exists():
+            old = Contract(old.run, json.loads((found / _DS_CONFIG).read_bytes()))
+        elif tower_parameters(_plain(engine)):
+            is_alike = False
+            _require_resharding(engine, found)
+        _load(engine, found, None if is_alike and layout(old) == layout(contract) else old)
         self._last = time.monotonic()
         return done
 
@@ -88,6 +98,9 @@ class Checkpoints:
                 if (self._folder / _WRITER).read_text() != self._token:
                     shutil.rmtree(draft, ignore_errors=True)
                     raise RunError("this submission has been started again elsewhere")
+                (draft / f"step-{step}" / _DS_CONFIG).write_text(
+                    self._contract.files()[_DS_CONFIG], encoding="utf-8"
+                )
                 checkpoint_files.commit(draft, step, self._contract.run.keep_checkpoints)
         self._last = time.monotonic()
 
@@ -115,6 +128,21 @@ def _from_first(value: _Value) -> _Value:
     """Rank 0 decides, since NFS may show the others an older listing."""
     torch.distributed.broadcast_object_list(shared := [value])
     return shared[0]
+
+
+def _plain(engine: Any) -> Any:
+    model = engine.module
+    return model.get_base_model() if hasattr(model, "peft_config") else model
+
+
+def _require_resharding(engine: Any, checkpoint: Path) -> None:
+    """Release 0.1.0 trained a multimodal model with its towers, or as a class without them, so its
+    state must be sorted out by name."""
+    if not engine.zero_optimization_stage() or swap_restore.uses_nvme(engine):
+        raise RunError(
+            f"{checkpoint} is of a multimodal model at stage 0 or with NVMe offload, and was saved "
+            "by release 0.1.0; finish the run with that release, or train without --resume"
+        )
 
 
 def _rebuilds_weights(engine: Any) -> bool:

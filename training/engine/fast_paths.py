@@ -16,7 +16,8 @@ from zerolab.training.engine.batching import lay_out
 from zerolab.training.engine.objective import Objective, evaluating
 from zerolab.training.kernels import attention, losses
 from zerolab.training.kernels.checks import UnfitError, agree, is_close, passes_on_all_ranks
-from zerolab.training.patches import liger
+from zerolab.training.model.architecture import sees_ahead
+from zerolab.training.patches import attention_kernels, liger
 
 _PROBE_TOKENS = 12
 # The probe's logits are made this large, so that a cap shows even on a model that is untrained.
@@ -30,7 +31,10 @@ def has_gpu_kernels(device: torch.device) -> bool:
 def choose(engine: Any, run: Train) -> Objective:
     """Every rank must call this. From then on, the engine takes a `MicroBatch`."""
     objective = Objective(engine.module)
+    if engine.device.type == "cuda":
+        attention_kernels.choose(engine.device, objective.dtype)
     probe = _Probe(engine, objective, run.sequence_length)
+    probe.require_causal()
     if not passes_on_all_ranks(probe.sliced_loss, "the loss holds all logits at once"):
         objective.sliced = None
     if run.packing and not passes_on_all_ranks(probe.packing, "rows are padded, not packed"):
@@ -76,25 +80,31 @@ class _Probe:
 
     def __init__(self, engine: Any, objective: Objective, sequence_length: int) -> None:
         self._engine, self._objective, self._sequence_length = engine, objective, sequence_length
-        self._config, self._dtype = objective.model.config.get_text_config(), objective.model.dtype
+        self._config, self._dtype = objective.text_config, objective.dtype
         self._generator = torch.Generator().manual_seed(0)
         # Two of these fit even a model with a table of `sequence_length` positions.
         length = max(2, min(_PROBE_TOKENS, sequence_length // 2))
         ids = np.random.default_rng(0).integers(self._config.vocab_size, size=length)
         self._row = Row(ids.astype(np.int32), np.ones(length, np.bool_))
+        self._size: torch.Tensor | None = None
         self._plain = self._logits([self._row])
+
+    def require_causal(self) -> None:
+        """Other tokens in a row's second half must not change the logits of its first."""
+        ids, half = self._row.ids.copy(), len(self._row.ids) // 2
+        ids[half:] = (ids[half:] + 1) % self._config.vocab_size
+        logits, plain = self._logits([Row(ids, self._row.learned)])[:half], self._plain[:half]
+        if (logits + plain).isfinite().all() and not is_close(logits, plain, self._dtype):
+            raise sees_ahead(self._config.model_type)
 
     def sliced_loss(self) -> None:
         objective = self._objective
-        if type(objective.head) is not torch.nn.Linear:
-            raise UnfitError("the model's head is not one linear layer")
-        if objective.model.base_model is objective.model:
-            raise UnfitError("the model cannot be run without its head")
+        objective.require_plain_head()
         objective.sliced = losses.SlicedLoss(getattr(self._config, "final_logit_softcapping", None))
         self._expect(self._logits([self._row]), "the model does more to its logits than cap them")
 
     def packing(self) -> None:
-        objective, config = self._objective, self._config
+        objective = self._objective
         if not objective.model.is_backend_compatible():
             raise UnfitError("the model's attention cannot be replaced")
         objective.set_packing(True)
@@ -108,18 +118,7 @@ class _Probe:
         with objective.model.get_input_embeddings().register_forward_hook(poison):
             logits = self._logits([first, self._row])
         self._expect(logits, "in this model a row's results depend on the row before it")
-
-        # The probe is too short to show a limit that only the model's own mask would have kept.
-        layers = set(getattr(config, "layer_types", None) or ())
-        if others := layers - {"full_attention", "sliding_attention"}:
-            raise UnfitError(f"the model has layers of the type {min(others)}")
-        window = getattr(config, "sliding_window", None) or self._sequence_length
-        has_window = "sliding_attention" in layers or (
-            not layers and hasattr(type(config), "sliding_window")
-        )
-        told = any(kind.window for kind in objective.attention_kinds)
-        if has_window and window < self._sequence_length and not told:
-            raise UnfitError("the model does not tell its attention of its sliding window")
+        objective.require_plain_masks(self._sequence_length)
 
     def varlen(self) -> None:
         lengths = (37, 1, 150)
@@ -165,8 +164,10 @@ class _Probe:
 
     def _logits(self, rows: list[Row]) -> torch.Tensor:
         def enlarge(_module: object, _inputs: object, output: torch.Tensor) -> torch.Tensor:
-            size = output.float().square().mean(-1, keepdim=True).sqrt().clamp(min=1e-6)
-            return (output / size * _PROBE_LOGIT_SIZE).to(output.dtype)
+            # By the plain path's factor, or what a model does before its head would not show.
+            if self._size is None:
+                self._size = output.float().square().mean().sqrt().clamp(min=1e-6)
+            return (output / self._size * _PROBE_LOGIT_SIZE).to(output.dtype)
 
         batch = lay_out(rows, self._objective.packs).to(self._engine.device)
         with evaluating(self._engine), self._objective.head.register_forward_hook(enlarge):

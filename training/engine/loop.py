@@ -5,6 +5,7 @@ import math
 import socket
 import time
 import warnings
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -36,11 +37,14 @@ _OUR_OPTIMIZER = {"zero_force_ds_cpu_optimizer": False, "zero_allow_untested_opt
 _NO_TIMER = {"timers": {"throughput": {"enabled": False}}}
 # How many steps in a row may have no finite loss.
 _FP16_PATIENCE = 10
+# How far apart ranks may be in reading a large model over NFS. Ray notices one that has died.
+_LOADING_LIMIT = timedelta(hours=12)
 
 
 def train(contract: TrainContract, source: Path, tokens: Path) -> None:
     """`source` is the model's folder or config.json, and `tokens` what `prepare` wrote."""
     deepspeed_start.skip_shared_memory_op()
+    deepspeed_start.lengthen_timeouts()
     # Meant for DeepSpeed's authors, and repeated at every step of ZeRO-3.
     warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated", FutureWarning)
     deepspeed.init_distributed(torch.distributed.get_backend())
@@ -75,6 +79,8 @@ def _train(
     stepper = Stepper(engine, METHODS[run.method], run.sequence_length, packed)
     held_out = () if contract.submission.trial else sampler.held_out
     steps = range(done + 1, sampler.steps + 1)
+    if steps:
+        stepper.rehearse(sampler.longest_row())
     divergence = _DivergenceCheck(engine.fp16_enabled(), sampler.steps)
 
     with contextlib.ExitStack() as stack:
@@ -111,18 +117,19 @@ def _train(
 
     if contract.submission.trial:
         return
-    tokenizer = source if source.is_dir() else source.parent
     if run.lora:
-        export_adapter(engine.module, folder / ADAPTER_FOLDER, tokenizer)
+        export_adapter(engine.module, source, folder / ADAPTER_FOLDER)
     if not run.lora or run.lora.merge:
-        export_model(engine.module, tokenizer, folder / MODEL_FOLDER)
+        export_model(engine.module, source, folder / MODEL_FOLDER)
 
 
 def _engine(contract: TrainContract, source: Path, steps: int) -> Any:
     optimizer, scheduler = optimizers.factories(contract, steps)
     swap_io.install()
     torch.manual_seed(contract.run.seed)
+    patient = torch.distributed.new_group(backend="gloo", timeout=_LOADING_LIMIT)
     model = load_model(contract, source)
+    torch.distributed.barrier(patient)
     # DeepSpeed saves elastic checkpoints of torch's optimizers, and then cannot load them.
     zero = {**contract.ds_config.get("zero_optimization", {})}
     zero.pop("elastic_checkpoint", None)

@@ -9,8 +9,10 @@ from torch.nn.functional import cross_entropy
 
 from zerolab.training.engine.batching import MicroBatch
 from zerolab.training.kernels import attention
+from zerolab.training.kernels.checks import UnfitError
 from zerolab.training.kernels.losses import SlicedLoss
 from zerolab.training.patches.private_names import attention_implementation
+from zerolab.training.patches.weight_views import releasing_views
 
 
 class Objective:
@@ -19,20 +21,44 @@ class Objective:
     def __init__(self, model: Any) -> None:
         self.model = model.get_base_model() if hasattr(model, "peft_config") else model
         self.head = self.model.get_output_embeddings()
-        self.own_attention = attention_implementation(self.model)
+        self.dtype = self.model.get_input_embeddings().weight.dtype
+        self.text_config = self.model.config.get_text_config()
+        self.own_attention = attention_implementation(self.text_config)
         self.packs = self.in_one_kernel = False
         self.sliced: SlicedLoss | None = None
         self.attention_kinds: set[attention.Kind] = set()
-        self._whole, self._project = self.model.forward, self.head.forward
+        self.plain_forward, self._project = self.model.forward, self.head.forward
         # Replaced, not bypassed: ZeRO-3 gathers a module's weights in the hooks around its call.
         model.forward, self.head.forward = self._forward, self._head_forward
 
     def set_packing(self, packs: bool) -> None:
         self.packs = packs
-        self.model.set_attn_implementation(attention.NAME if packs else self.own_attention)
+        name, config = attention.NAME if packs else self.own_attention, self.model.config
+        parts = [key for key in config.sub_configs if getattr(config, key) is self.text_config]
+        self.model.set_attn_implementation(dict.fromkeys(parts, name) or name)
 
-    def _forward(self, batch: MicroBatch, scale: float = 1.0, as_logits: bool = False) -> Any:
-        """`scale` is `SlicedLoss`'s. `as_logits` is for the checks."""
+    def require_plain_head(self) -> None:
+        """What the sliced loss needs, as far as the model's build shows it."""
+        if type(self.head) is not torch.nn.Linear:
+            raise UnfitError("the model's head is not one linear layer")
+        if self.model.base_model is self.model:
+            raise UnfitError("the model cannot be run without its head")
+
+    def require_plain_masks(self, sequence_length: int) -> None:
+        """After a packed pass. A short one shows no limit that only the model's mask would keep."""
+        config = self.text_config
+        layers = set(getattr(config, "layer_types", None) or ())
+        if others := layers - {"full_attention", "sliding_attention"}:
+            raise UnfitError(f"the model has layers of the type {min(others)}")
+        window = getattr(config, "sliding_window", None) or sequence_length
+        has_window = "sliding_attention" in layers or (
+            not layers and hasattr(type(config), "sliding_window")
+        )
+        told = any(kind.window for kind in self.attention_kinds)
+        if has_window and window < sequence_length and not told:
+            raise UnfitError("the model does not tell its attention of its sliding window")
+
+    def inputs(self, batch: MicroBatch) -> dict[str, Any]:
         # No attention mask: padding comes last, where no real token looks, and a mask would rule
         # out the attention kernel that takes the least memory.
         inputs: dict[str, Any] = {"input_ids": batch.ids, "use_cache": False}
@@ -45,9 +71,20 @@ class Objective:
                 self.in_one_kernel,
                 self.attention_kinds,
             )
+        return inputs
+
+    def _forward(self, batch: MicroBatch, scale: float = 1.0, as_logits: bool = False) -> Any:
+        """`scale` is `SlicedLoss`'s. `as_logits` is for the checks."""
+        with releasing_views(self.model):
+            return self._loss(batch, scale, as_logits)
+
+    def _loss(self, batch: MicroBatch, scale: float, as_logits: bool) -> Any:
+        inputs = self.inputs(batch)
         if not self.sliced:
             logits = (
-                self._whole(**inputs).logits.flatten(0, 1).index_select(0, batch.label_positions)
+                self.plain_forward(**inputs)
+                .logits.flatten(0, 1)
+                .index_select(0, batch.label_positions)
             )
             logits = logits.float()
             return logits if as_logits else cross_entropy(logits, batch.labels, reduction="sum")

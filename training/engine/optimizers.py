@@ -130,6 +130,11 @@ def _own_schedule(contract: TrainContract, steps: int) -> Factory | None:
     if not warmup and decay == "constant":
         return None
     if warmup >= steps and not contract.submission.trial:
+        if warmup > steps and not contract.submission.resumes:
+            raise RunError(
+                f"warmup_steps is {warmup}, and the run has only {steps} steps, so it would never "
+                f"reach learning_rate; use about {max(1, steps // 10)}, or raise epochs"
+            )
         note(f"the run's {steps} steps end within its {warmup} warmup_steps, below learning_rate")
     name = "constant_with_warmup" if decay == "constant" else decay
     return functools.partial(get_scheduler, name, num_warmup_steps=warmup, num_training_steps=steps)

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from zerolab.training.data.token_files import Row
@@ -15,6 +16,7 @@ from zerolab.training.engine.batching import BatchPartitioner, MicroBatch, lay_o
 from zerolab.training.engine.objective import evaluating
 from zerolab.training.errors import RunError
 from zerolab.training.methods.base import LOSS, Method
+from zerolab.training.patches import rehearsal
 from zerolab.training.patches.private_names import loss_scale
 
 
@@ -99,6 +101,21 @@ class Stepper:
         means = {name: total / divisor for name, total in zip(sums, totals, strict=False)}
         loss = means.pop(LOSS)
         return StepResult(loss, means, rate, norm, engine.was_step_applied(), totals[len(sums) :])
+
+    def rehearse(self, longest: Row) -> None:
+        """One pass of the largest size that these rows allow, which changes nothing.
+
+        A run that does not fit then fails at once, and not when its longest rows meet.
+        """
+        engine, parts = self._engine, self._partitioner
+        rows = math.ceil(engine.train_batch_size() / parts.workers)
+        count = parts.micro_batch * parts.sequence_length // len(longest.ids)
+        count = min(rows, count if parts.packed else parts.micro_batch)
+        row = Row(longest.ids, np.ones_like(longest.learned))
+        with rehearsal.undone(engine):
+            engine.set_gradient_accumulation_boundary(True)
+            found = self._sums(lay_out([row] * count, parts.packed), 1 / (count * len(row.ids)))
+            engine.backward(found[LOSS] * 0, scale_wrt_gas=False)
 
     def _update(self) -> float | None:
         """Returns the gradients' norm."""

@@ -33,10 +33,18 @@ def fit(contract: TrainContract, source: Path, tokens: Path) -> None:
         run_config=RunConfig(
             name=uuid.uuid4().hex[:8],  # Ray would take a name that it knows for the same run
             storage_path=str(Path(contract.submission.folder, "ray")),
+            worker_runtime_env={"env_vars": _allocator_settings() if gpu else {}},
             # The entrypoint decides: Ray would also repeat what must fail again.
             failure_config=FailureConfig(max_failures=0, max_preemption_failures=0),
         ),
     ).fit()
+
+
+def _allocator_settings() -> dict[str, str]:
+    """Packing gives each pass another size, which leaves holes in segments that cannot grow."""
+    if os.environ.keys() & {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}:
+        return {}
+    return {"PYTORCH_ALLOC_CONF": "expandable_segments:True"}
 
 
 def _rank(settings: dict[str, Any]) -> None:

@@ -3,21 +3,23 @@
 from pathlib import Path
 
 from zerolab.training.contract import pausing
+from zerolab.training.contract.folder import LOG_FILE
 from zerolab.training.contract.spec import TrainContract
 from zerolab.training.errors import RunError
-from zerolab.training.launch import restarts, takeover
+from zerolab.training.launch import fallbacks, restarts, takeover
 from zerolab.training.model import download
 from zerolab.training.telemetry import failures
 
 
-def run(contract: TrainContract) -> str:
+def run(planned: TrainContract) -> str:
     """Returns why it failed, if it did."""
-    source, tokens = _prepare(contract)
+    source, tokens = _prepare(planned)
     from zerolab.training.launch import ray_cluster, ray_ranks
 
-    folder = Path(contract.submission.folder)
-    with ray_cluster.connected(contract):
+    folder = Path(planned.submission.folder)
+    with ray_cluster.connected(planned):
         while True:
+            contract, log_start = fallbacks.current(planned), _log_bytes(folder)
             try:
                 ray_ranks.fit(contract, source, tokens)
                 # Ranks that have paused end too, but without an export.
@@ -25,7 +27,10 @@ def run(contract: TrainContract) -> str:
                     return ""
                 cause = "the pause is over"
             except Exception as error:
-                failure = failures.explain_and_log(error, contract)
+                failure = failures.explain_and_log(error, contract, log_start)
+                if failure.shortage and (line := fallbacks.step_down(planned, failure.shortage)):
+                    print(f"note: {line}", flush=True)
+                    continue
                 if not failure.retryable:
                     return failure.message
                 cause = failure.message
@@ -37,6 +42,11 @@ def run(contract: TrainContract) -> str:
             print(f"starting again: {cause}", flush=True)
 
 
+def _log_bytes(folder: Path) -> int:
+    (log := folder / LOG_FILE).touch()
+    return log.stat().st_size
+
+
 def _prepare(contract: TrainContract) -> tuple[Path, Path]:
     """Fetches the model and tokenises the data: once, and before any rank loads a weight."""
     from transformers import AutoConfig
@@ -44,7 +54,8 @@ def _prepare(contract: TrainContract) -> tuple[Path, Path]:
     from zerolab.training.data import preparation
 
     run, source = contract.run, download.model_folder(contract.run.model, contract.submission)
-    limit = getattr(AutoConfig.from_pretrained(source), "max_position_embeddings", None)
+    config = AutoConfig.from_pretrained(source)
+    limit = getattr(config.get_text_config(), "max_position_embeddings", None)
     if limit and run.sequence_length > limit:
         raise RunError(
             f"{run.model.name} takes {limit} tokens; set sequence_length to at most that"

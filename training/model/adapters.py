@@ -1,26 +1,48 @@
-"""Puts LoRA adapters on a model's linear layers."""
+"""Puts LoRA adapters on the linear layers of a model's language part."""
 
 from typing import Any
 
 import torch
 from transformers.pytorch_utils import Conv1D
 
+from zerolab.training.contract.records import ModelSource
 from zerolab.training.contract.settings import Lora
 from zerolab.training.errors import RunError
+from zerolab.training.model.architecture import tower_parameters
+from zerolab.training.patches.weight_names import garbled_in_adapters
+
+# Mamba's fused kernel reads the weight of `out_proj` directly, so PEFT refuses that layer in these.
+_MAMBAS = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")
 
 
-def with_adapters(model: Any, lora: Lora, base_name: str) -> Any:
-    import peft  # takes seconds
+def adaptable_layers(model: Any) -> dict[str, Any]:
+    """By name, since PEFT's "all-linear" can take in fused experts, which are not linear layers."""
+    head, towers = model.get_output_embeddings(), tower_parameters(model)
 
-    # By name, since PEFT's "all-linear" can take in fused experts, which are not linear layers.
+    def is_plain(name: str, layer: Any) -> bool:
+        # A subclass with a forward pass of its own, such as a router, returns other things.
+        if type(layer).forward not in (torch.nn.Linear.forward, Conv1D.forward):
+            return type(layer).__name__ == "FalconLinear"
+        return not (name.endswith(".out_proj") and model.config.model_type in _MAMBAS)
+
     layers = {
         name: layer
         for name, layer in model.named_modules()
         if isinstance(layer, torch.nn.Linear | Conv1D)
-        and layer is not model.get_output_embeddings()
+        and layer is not head
+        and f"{name}.weight" not in towers
+        and is_plain(name, layer)
     }
+    garbled = garbled_in_adapters(model, layers)
+    return {name: layer for name, layer in layers.items() if name not in garbled}
+
+
+def with_adapters(model: Any, lora: Lora, base: ModelSource) -> Any:
+    import peft  # takes seconds
+
+    layers = adaptable_layers(model)
     if lora.target_modules:
-        layers = _targeted(layers, lora.target_modules, base_name)
+        layers = _targeted(layers, lora.target_modules, base.name)
     settings = peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=lora.rank,
@@ -31,7 +53,7 @@ def with_adapters(model: Any, lora: Lora, base_name: str) -> Any:
     )
     # PEFT would keep adapters in fp32; DeepSpeed wants one type, and has fp32 copies of its own.
     adapted = peft.get_peft_model(model, settings, autocast_adapter_dtype=False)
-    settings.base_model_name_or_path = base_name
+    settings.base_model_name_or_path, settings.revision = base.name, base.revision
     return adapted
 
 

@@ -12,48 +12,68 @@ from transformers import AutoConfig, AutoTokenizer
 
 from zerolab.training.errors import RunError
 from zerolab.training.model import weights
+from zerolab.training.model.architecture import model_class
+from zerolab.training.model.base_files import base_tensors
 
 
-def export_model(model: Any, tokenizer_folder: Path, folder: Path) -> None:
-    """A plain transformers model, with any adapters merged into its weights."""
+def export_model(model: Any, source: Path, folder: Path) -> None:
+    """A plain transformers model, with any adapters merged into its weights.
+
+    `source` is the base's folder, or a config.json if its weights were random.
+    """
     plain = model.get_base_model() if hasattr(model, "peft_config") else model
     adapted = {
         f"{name}.weight": layer for name, layer in plain.named_modules() if hasattr(layer, "lora_A")
     }
-    unique: dict[int, tuple[str, torch.Tensor]] = {}  # tied weights stay one tensor
-    for name, tensor in plain.state_dict(keep_vars=True).items():
-        if ".lora_" not in name:
-            unique.setdefault(id(tensor), (name.replace(".base_layer.", "."), tensor))
-    tensors = dict(unique.values())
+    layout = weights.Layout(plain, base_tensors(source) if source.is_dir() else {})
 
     def whole(name: str) -> torch.Tensor | None:
-        weight = _gathered(tensors[name])
-        return _sound(name, _merged(weight, adapted[name]) if name in adapted else weight)
+        weight = _gathered(layout.trained[name])
+        return _require_no_nan(name, _merged(weight, adapted[name]) if name in adapted else weight)
 
-    with _draft_of(folder, sum(map(weights.elements, tensors.values()))) as draft:
-        weights.write(plain, tensors, whole, draft)
+    with _draft_of(folder) as draft:
+        layout.write(whole, draft)
         if _first():
-            plain.config.dtype = plain.dtype
+            weights.check(draft, sum(map(weights.elements, layout.trained.values())), layout.shapes)
+            for config in plain.config, plain.config.get_text_config():
+                config.dtype = plain.get_input_embeddings().weight.dtype
             plain.config.architectures = [type(plain).__name__]
             plain.config.save_pretrained(draft)
-            plain.generation_config.save_pretrained(draft)
-            AutoConfig.from_pretrained(draft)
-            _copy_tokenizer(tokenizer_folder, draft)
+            if plain.can_generate():
+                plain.generation_config.save_pretrained(draft)
+            if model_class(AutoConfig.from_pretrained(draft)) is not type(plain):
+                raise RunError(f"the export in {draft} does not load as a {type(plain).__name__}")
+            _copy_tokenizer(_folder_of(source), draft)
+            _copy_processor(_folder_of(source), draft)
 
 
-def export_adapter(model: Any, folder: Path, tokenizer_folder: Path | None = None) -> None:
+def export_adapter(model: Any, source: Path, folder: Path) -> None:
     """In PEFT's format."""
     import peft
 
     trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
-    with _draft_of(folder, sum(map(weights.elements, trained.values()))) as draft:
-        gathered = {name: _sound(name, _gathered(parameter)) for name, parameter in trained.items()}
+    with _draft_of(folder) as draft:
+        gathered = {name: _require_no_nan(name, _gathered(p)) for name, p in trained.items()}
         if _first():
             # Left to decide, PEFT asks the hub whether the vocabulary has changed.
             model.save_pretrained(draft, state_dict=gathered, save_embedding_layers=False)
+            weights.check(draft, sum(map(weights.elements, trained.values())))
             peft.PeftConfig.from_pretrained(str(draft))
-            if tokenizer_folder:
-                _copy_tokenizer(tokenizer_folder, draft)
+            _copy_tokenizer(_folder_of(source), draft)
+            _copy_processor(_folder_of(source), draft)
+
+
+def _folder_of(source: Path) -> Path:
+    return source if source.is_dir() else source.parent
+
+
+def _copy_processor(source: Path, draft: Path) -> None:
+    """What prepares a multimodal model's images and sound."""
+    files = list(source.glob("*processor*.json"))
+    if not (draft / "chat_template.jinja").exists():  # or this older form would take its place
+        files += source.glob("chat_template.json")
+    for file in files:
+        shutil.copyfile(file, draft / file.name)
 
 
 def _copy_tokenizer(source: Path, draft: Path) -> None:
@@ -63,8 +83,8 @@ def _copy_tokenizer(source: Path, draft: Path) -> None:
         raise RunError(f"the tokenizer in {draft} does not load as it was saved; use {source}'s")
 
 
-def _sound(name: str, tensor: torch.Tensor | None) -> torch.Tensor | None:
-    """No loss has been taken with the last step's weights."""
+def _require_no_nan(name: str, tensor: torch.Tensor | None) -> torch.Tensor | None:
+    """The last update never ran forward, so check it before the export."""
     if tensor is not None and tensor.numel() and tensor.max().isnan():
         raise RunError(f"{name} has become nan, so nothing is exported; lower learning_rate")
     return tensor
@@ -92,7 +112,7 @@ def _merged(weight: torch.Tensor | None, layer: Any) -> torch.Tensor | None:
 
 
 @contextlib.contextmanager
-def _draft_of(folder: Path, parameters: int) -> Iterator[Path]:
+def _draft_of(folder: Path) -> Iterator[Path]:
     """`folder` appears only when it is whole."""
     draft = folder.with_name(f".partial-{folder.name}")
     if _first():
@@ -101,5 +121,4 @@ def _draft_of(folder: Path, parameters: int) -> Iterator[Path]:
         draft.mkdir(parents=True)
     yield draft
     if _first():
-        weights.check(draft, parameters)
         draft.rename(folder)

@@ -1,6 +1,7 @@
 """Tensors that stay in their file, which torch allows only through a private constructor."""
 
 import ctypes
+from collections.abc import Callable
 from typing import Any, Self
 
 import torch
@@ -18,18 +19,16 @@ def return_freed_memory() -> None:
 class OnDisk(torch.Tensor):
     """Has a shape and a type, and is read only for as long as an operation uses it."""
 
-    place: tuple[Any, str]
+    read: Callable[[], torch.Tensor]
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    def __new__(cls, like: torch.Tensor, file: Any, name: str) -> Self:
+    def __new__(cls, like: torch.Tensor, read: Callable[[], torch.Tensor]) -> Self:
         tensor = cls._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=_HOST)
-        tensor.place = file, name
+        tensor.read = read
         return tensor
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         return_freed_memory()
-        args, kwargs = tree_map_only(
-            cls, lambda tensor: tensor.place[0].get_tensor(tensor.place[1]), (args, kwargs or {})
-        )
+        args, kwargs = tree_map_only(cls, lambda tensor: tensor.read(), (args, kwargs or {}))
         return op(*args, **kwargs)

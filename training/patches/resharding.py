@@ -43,7 +43,7 @@ def load(engine: Any, checkpoint: Path, old_workers: int) -> None:
         raise _fp32_gradients()
     old: dict[str, list[tuple[_Piece, Flats]]] = defaultdict(list)
     for piece, flats in _saved_pieces(shards, general["param_shapes"]):
-        old[piece.name].append((piece, flats))
+        old[_in_language_model(piece.name)].append((piece, flats))
     sample = next(iter(old.values()))[0][1]
 
     if sharded:
@@ -56,7 +56,8 @@ def load(engine: Any, checkpoint: Path, old_workers: int) -> None:
             if key != _WEIGHTS
         }
         for piece in pieces:
-            _fill(piece, {**states[index], _WEIGHTS: master.data}, old[piece.name])
+            sources = old[_in_language_model(piece.name)]
+            _fill(piece, {**states[index], _WEIGHTS: master.data}, sources)
         if sharded:
             zero._reassign_or_swap_out_partitioned_parameters(index)
     if sharded:
@@ -73,6 +74,11 @@ def load(engine: Any, checkpoint: Path, old_workers: int) -> None:
     for name, buffer in engine.module.named_buffers():
         if name in general["module"]:
             buffer.copy_(general["module"][name])
+
+
+def _in_language_model(name: str) -> str:
+    """The same for a multimodal class and for its class for text alone."""
+    return name.replace("language_model.", "")
 
 
 def _mapped(file: Path) -> Any:

@@ -7,6 +7,7 @@ import torch
 import transformers
 
 from zerolab.training.contract.serving import Serving
+from zerolab.training.model.architecture import model_class
 from zerolab.training.serve.answers import Answerer
 from zerolab.training.serve.engine import Engine, start_engine
 from zerolab.training.serve.routes import Routes
@@ -17,8 +18,11 @@ _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 def _load(settings: Serving, device: str) -> tuple[Any, Any]:
     transformers.logging.disable_progress_bar()
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        settings.model_path, dtype=_DTYPES[settings.precision], device_map=device
+    # The class that was trained, since an adapter names its layers.
+    model = model_class(
+        transformers.AutoConfig.from_pretrained(settings.model_path)
+    ).from_pretrained(
+        settings.model_path, dtype=_DTYPES[settings.precision], device_map=device, use_kernels=False
     )
     if settings.adapter_path:
         import peft  # takes seconds

@@ -6,6 +6,7 @@ a rank that has run out of memory cannot join one.
 
 import contextlib
 import resource
+import shutil
 import threading
 import uuid
 from collections.abc import Callable, Iterable
@@ -82,12 +83,18 @@ def merge(contract: Contract, parts: Iterable[Memory] | None = None) -> Memory |
         return None
     memory = Memory(
         step=max([min((part.step for part in new), default=0), *(part.step for part in old)]),
-        predicted=contract.run.predicted,
+        predicted=(new + old)[0].predicted,
         ranks=tuple(_most(by_rank[rank]) for rank in sorted(by_rank)),
     )
     if [memory] != old:
         _write(file, memory)
     return memory
+
+
+def forget(contract: Contract) -> None:
+    """Before a start with another setting, whose prediction the old peaks say nothing about."""
+    shutil.rmtree(Path(contract.submission.folder, _RANKS_FOLDER), ignore_errors=True)
+    Path(contract.submission.folder, MEMORY_FILE).unlink(missing_ok=True)
 
 
 def comparison(memory: Memory) -> str:

@@ -8,7 +8,7 @@ import typer
 from zerolab.cli.output import JsonOption, err, print_json
 from zerolab.lab.deepspeed_file import read_deepspeed_file, with_lines
 from zerolab.lab.problems import InvalidLabError
-from zerolab.models.lock import resolve_model
+from zerolab.models.lock import read_model
 from zerolab.plan.deepspeed import Values, examine, resolve, split_batch, unsupported_by_loop
 
 
@@ -26,7 +26,7 @@ def check_config(
 ) -> None:
     """Check a DeepSpeed file and print it resolved."""
     written = read_deepspeed_file(file)
-    hidden_size = resolve_model(model).hidden_size if model else None
+    hidden_size = read_model(model).hidden_size if model else None
     examined = examine(written)
     split = split_batch(examined, workers, global_batch)
     resolved = resolve(

@@ -3,22 +3,25 @@
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, replace
 from decimal import Decimal, InvalidOperation
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any, Literal, get_args
 
 import typer
 
 from zerolab.cli.output import JsonOption, out, print_json
-from zerolab.errors import UnreachableError, UsageError
-from zerolab.lab.cards import CARDS, Card, card_name, usable_bytes
+from zerolab.errors import UnreachableError, UsageError, ZerolabError
+from zerolab.lab.cards import CARDS, Card, card_name, described_card, usable_bytes
 from zerolab.lab.problems import BadValueError, InvalidLabError, Problem, suggest
 from zerolab.lab.schema import Offload, Precision
 from zerolab.lab.units import GIB, parse_size
-from zerolab.models.lock import Model, resolve_model
+from zerolab.models.lock import resolve_model
+from zerolab.models.model import Model
 from zerolab.models.shapes import Shape
 from zerolab.plan import memory
+from zerolab.plan.single_setting import as_planned
 
 _BAR_CELLS = 40
 _MOST = 10**12
+_Loop = Literal["zerolab", "transformers"]
 
 
 class _WrongOptionsError(InvalidLabError):
@@ -51,9 +54,14 @@ def estimate(
     fused_loss: Annotated[
         bool, typer.Option("--fused-loss", help="Liger's kernels, with its fused cross-entropy.")
     ] = False,
-    bucket_size: Annotated[str, _option("reduce_bucket_size. Default: 5e8.", "ELEMENTS")] = "5e8",
+    loop: Annotated[
+        str, _option("zerolab, as a plan has it, or a plain loop of transformers.", "WHOSE")
+    ] = "zerolab",
+    bucket_size: Annotated[
+        str | None, _option("reduce_bucket_size. Default: a plan's, or else 5e8.", "ELEMENTS")
+    ] = None,
     precision: Annotated[
-        str | None, _option("bf16, fp16 or fp32. Default: 16 bits.", "TYPE")
+        str | None, _option("bf16, fp16 or fp32. Default: as a plan would choose.", "TYPE")
     ] = None,
     overlap_comm: Annotated[bool, _option("DeepSpeed's overlap_comm. Default: on.")] = True,
     pin_memory: Annotated[bool, _option("Pin what is offloaded. Default: on.")] = True,
@@ -75,9 +83,12 @@ def estimate(
 
     card = read("--gpu", _card, gpu)
     given_bytes = read("--gpu-memory", parse_size, gpu_memory)
-    room = _Room(card.name, card.memory_bytes) if card else None
     if given_bytes:
-        room = _Room("the card", usable_bytes(given_bytes))
+        capability = card.capability if card else memory.Setting.capability
+        card = described_card("the card", capability, usable_bytes(given_bytes))
+    room = _Room(card.name, card.memory_bytes) if card else None
+    bucket = read("--bucket-size", _elements, bucket_size)
+    own_loop = read("--loop", _one_of(_Loop), loop) == "zerolab"
     setting = memory.Setting(
         ranks=gpus,
         stage=stage,
@@ -94,19 +105,31 @@ def estimate(
         card_bytes=room.size_bytes if room else None,
         # On unless refused, as in the runs that the model was measured against.
         overlap_comm=overlap_comm,
-        reduce_bucket_size=read("--bucket-size", _elements, bucket_size),
+        capability=card.capability if card else memory.Setting.capability,
+        reduce_bucket_size=bucket or memory.Setting.reduce_bucket_size,
         pin_memory=pin_memory,
         pin_parameters=pin_memory,
     )
     if problems := problems + list(_problems(setting, card)):
         raise _WrongOptionsError("The command", problems)
-    resolved = resolve_model(model)
-    if not (shape := resolved.shape):
-        raise UnreachableError(
-            f"the memory of {model} cannot be estimated: {resolved.why_no_shape}",
-            "estimate a model of the same size whose architecture is known",
+    resolved = resolve_model(model, may_set_up=True)
+    if refusal := resolved.refusal:
+        message = f"the memory of {model} cannot be estimated: {refusal.reason}"
+        raise (ZerolabError if refusal.is_certain else UnreachableError)(message, refusal.fix)
+    shape = resolved.shape
+    assert shape
+    if not precision and setting.precision == "fp16" and resolved.overflows_fp16:
+        setting = replace(setting, precision="fp32")
+    if own_loop:
+        planned = as_planned(resolved, setting, bucket, card)
+        setting = replace(
+            planned,
+            fused_layers=fused_loss,
+            overlap_comm=overlap_comm,
+            pin_memory=pin_memory and planned.pin_memory,
+            pin_parameters=pin_memory and planned.pin_parameters,
         )
-    if setting.offload == "nvme":  # DeepSpeed's own buffers are too small for most models
+    elif setting.offload == "nvme":  # DeepSpeed's own buffers are too small for most models
         buffers = memory.nvme_buffers(shape, setting)
         setting = replace(
             setting, nvme_buffer_size=buffers.buffer_size, nvme_buffer_count=buffers.buffer_count
@@ -181,14 +204,12 @@ def _problems(setting: memory.Setting, card: Card | None) -> Iterator[Problem]:
 def _notes(model: Model, shape: Shape, setting: memory.Setting, card: Card | None) -> Iterator[str]:
     if model.max_length and setting.sequence_length > model.max_length:
         yield f"The model takes at most {model.max_length} tokens, not {setting.sequence_length}."
-    if shape.style == "other":
-        yield f"The activations of {shape.family} models are taken to be those of a Llama."
-    if setting.stage == 3 and setting.lora_rank:
+    if setting.stage == 3 and setting.lora_rank and not setting.own_loop:
         yield (
             "This counts the whole base model on each GPU, as measured with transformers 5.17. "
             "zerolab's own loop releases each layer, so a plan needs less."
         )
-    if setting.fused_loss:
+    if setting.fused_layers:
         yield "A plan counts on a fused loss, but not on Liger's other kernels, which may not run."
     if card and not card.since_turing:
         yield f"A zerolab lab cannot train on a {card.name}: CUDA 13 dropped cards before Turing."
@@ -204,7 +225,8 @@ def _describe(setting: memory.Setting) -> str:
         f"accumulation {setting.accumulation}" * (setting.accumulation > 1),
         "checkpointing" * setting.checkpointing,
         f"LoRA rank {setting.lora_rank}" * bool(setting.lora_rank),
-        "fused loss" * setting.fused_loss,
+        "fused loss" * setting.fused_layers,
+        "a plain loop of transformers" * (not setting.own_loop),
     ]
     return ", ".join(filter(None, parts))
 

@@ -90,6 +90,7 @@ def conclude(state: "State", lab: str | None, as_json: bool, detach: bool = Fals
     """`lab` is None for a run on this computer."""
     report, word = state.as_json(), shlex.quote(lab or "")
     steps = f" after {report['steps']} steps" if state.last else ""
+    print_notes([f"{line}." for line in state.stepped_down])
     if as_json:
         print_json(report)
     elif state.status == "succeeded":

@@ -28,9 +28,11 @@ from zerolab.plan.cluster.vms import VmPlan
 from zerolab.plan.fit.choosing import Choice
 from zerolab.plan.fit.runs import RunPlan
 from zerolab.plan.load import load_plan
+from zerolab.plan.memory.traced import trace_for
 from zerolab.plan.planner import Plan
 from zerolab.plan.published import QUOTA
 from zerolab.plan.run.pods import worker_pod
+from zerolab.plan.run.schedule import describe_schedule
 from zerolab.plan.run_file import load_run_here
 
 
@@ -64,7 +66,7 @@ def plan(
             "--gpu, --gpus, --memory and --here are for a run file",
             "a lab is planned for the machines under its `nodes`",
         )
-    planned = load_plan(find_stack(stack))
+    planned = load_plan(find_stack(stack), may_set_up=True)
     if as_json:
         print_json(_as_json(planned))
         return
@@ -197,11 +199,16 @@ def print_run(name: str, run: RunPlan) -> None:
         "micro_batch": batch.micro_batch,
         "sequence_length": spec.sequence_length,
         "zero": f"stage {run.zero.stage}, offload {run.zero.offload}",
-        "gradient_checkpointing": "on" if spec.gradient_checkpointing else "off",
+        "gradient_checkpointing": f"the first {spec.checkpointed_layers} layers"
+        if spec.checkpointed_layers
+        else ("on" if spec.gradient_checkpointing else "off"),
         "precision": run.precision,
     }
     for key, value in values.items():
         rows.add_row(f"  {key}", str(value), run.reasons[key])
+    if run.contract.run.has_steps:
+        rate, course = describe_schedule(spec, run.contract.ds_config)
+        rows.add_row("  learning_rate", f"{rate:g}" if rate else "the optimizer's own", course)
     if spec.lora:
         rows.add_row("  lora", f"rank {spec.lora.rank}, alpha {spec.lora.effective_alpha:g}", "")
     for key, text in run.contract.run.headline.items():
@@ -234,6 +241,12 @@ def _print_choice(run: RunPlan, choice: Choice) -> None:
         shares = ", ".join(f"{s / time.total_s:.0%} {part}" for part, s in parts.items() if s)
         link = f" at {run.room.link_gbps:g} Gbit/s" if run.room.link_gbps else ""
         out.print(f"  A step takes roughly {time.total_s:.3g} s{link}: {shares}")
+    if (shape := run.request.model.shape) and shape.profile:
+        kernels = trace_for(shape.profile, choice.best.setting).attention
+        paths = [f"{' and '.join(kernels) or 'its own'} attention"]
+        paths += ["packed rows" if shape.profile.packs and run.training.packing else "padded rows"]
+        paths += ["a sliced loss" if shape.profile.sliced_loss else "all logits at once"]
+        out.print(f"  Its profile has {', '.join(paths)}")
     if choice.lost:
         out.print("  Faster settings that lost")
     for trial in choice.lost:
@@ -270,6 +283,7 @@ def _node_json(node: NodePlan, vm: VmPlan | None) -> dict[str, Any]:
 
 def run_json(run: RunPlan) -> dict[str, Any]:
     spec = run.training
+    rate, course = describe_schedule(spec, run.contract.ds_config)
     return {
         "stage": run.zero.stage,
         "offload": run.zero.offload,
@@ -278,8 +292,12 @@ def run_json(run: RunPlan) -> dict[str, Any]:
         "sequence_length": spec.sequence_length,
         "precision": run.precision,
         "gradient_checkpointing": spec.gradient_checkpointing,
+        "checkpointed_layers": spec.checkpointed_layers,
+        "learning_rate": rate,
+        "schedule": course,
         "lora": spec.lora and spec.lora.model_dump(),
         "memory_checked": run.memory_checked,
+        "checked_at_submission": run.checked_at_submission,
         **(_choice_json(run.choice) if run.choice else {}),
         "pods": spec.pods and spec.pods.model_dump(),
         "quota": run.total and run.total.as_quota(),

@@ -1,6 +1,5 @@
 """Finds the model that is to be served: a submission's export, or a model's own folder."""
 
-import json
 import posixpath
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,7 +8,8 @@ from zerolab.errors import UsageError, ZerolabError
 from zerolab.jobs.backends.base import Backend
 from zerolab.jobs.submissions import Ref
 from zerolab.lab.fields import name_like
-from zerolab.models.lock import Model, model_of_config
+from zerolab.models.lock import model_of_files, with_profile
+from zerolab.models.model import Model
 from zerolab.training.contract.folder import ADAPTER_FOLDER, CONTRACT_FOLDER, RESULT_FILE
 from zerolab.training.contract.formats import read_job
 from zerolab.training.contract.results import Result
@@ -72,9 +72,5 @@ def _folder(folder: str, read: Read, name: str | None = None) -> Export:
         raise UsageError(
             f"{folder} has no config.json", "name the folder that save_pretrained wrote"
         )
-    try:
-        config = json.loads(text)
-    except ValueError as error:
-        raise UsageError(f"{file} is not JSON: {error}", "mend it, or copy it afresh") from None
-    name = name or name_like(posixpath.basename(folder))
-    return Export(name, model_of_config(file, config), folder)
+    model = with_profile(file, model_of_files(folder, file, text, lambda _: b""), {}, False)
+    return Export(name or name_like(posixpath.basename(folder)), model, folder)

@@ -5,7 +5,9 @@ from dataclasses import dataclass, replace
 from zerolab.computer import inspect_computer
 from zerolab.errors import UsageError, ZerolabError
 from zerolab.jobs.backends.cluster import connect, submit
+from zerolab.jobs.backends.cluster.cards import find_card
 from zerolab.jobs.backends.local import process
+from zerolab.jobs.storage.inputs import read_shared_model
 from zerolab.jobs.storage.transfer import Progress
 from zerolab.jobs.submissions import Ref
 from zerolab.jobs.target import Target
@@ -17,6 +19,7 @@ from zerolab.plan.fit.runs import RunPlan
 from zerolab.plan.load import load_plan
 from zerolab.plan.planner import Plan
 from zerolab.plan.run_file import load_run, load_run_here
+from zerolab.plan.submission import plan_at_submission
 from zerolab.training.contract.jobs import Priority
 
 
@@ -58,6 +61,21 @@ class PlannedRun:
 
 
 def plan_target(target: Target, priority: Priority | None = None) -> PlannedRun:
+    planned = _plan_offline(target, priority)
+    if target.lab is None or not planned.run.checked_at_submission:
+        return planned
+    run = planned.run
+    model, on_gpus = run.request.model, run.training.accelerator == "gpu"
+    if model.is_on_lab:
+        with target.open() as backend:
+            inputs = run.contract.run.inputs
+            model = read_shared_model(backend.files, planned.file, inputs)
+    card = find_card(target.kube) if on_gpus and not (run.room and run.room.card) else None
+    run, notes = plan_at_submission(run, planned.file.label, model, card)
+    return replace(planned, run=run, notes=notes)
+
+
+def _plan_offline(target: Target, priority: Priority | None) -> PlannedRun:
     file, options = target.file, {"priority": priority} if priority else {}
     if isinstance(file, RunFile):
         if target.run != file.read()[0]:
@@ -91,7 +109,7 @@ def _own_stack(target: Target) -> Stack:
 
 
 def _plan_with(stack: Stack, run: str) -> Plan:
-    plan = load_plan(stack)
+    plan = load_plan(stack, may_set_up=True)
     if run in plan.lab.runs and run not in plan.runs:
         raise ZerolabError(f"{run} is parked", f"remove `enabled: false` from runs.{run}")
     if run not in plan.runs:

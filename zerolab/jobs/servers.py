@@ -34,6 +34,7 @@ def server_name(run: str) -> str:
 
 
 def _settings(export: Export, asked: Serving, precision: Precision) -> Serving:
+    precision = "fp32" if precision == "fp16" and export.model.overflows_fp16 else precision
     paths = {"model_path": export.model_path, "adapter_path": export.adapter_path}
     return asked.model_copy(update={**paths, "name": export.name, "precision": precision})
 

@@ -4,7 +4,7 @@ import contextlib
 import json
 import secrets
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from zerolab.jobs.storage.files import Files
@@ -52,6 +52,7 @@ class State:
     export: str = MODEL_FOLDER
     queued: bool = False
     """It is `starting`, and has no pods yet."""
+    stepped_down: tuple[str, ...] = ()
 
     @property
     def ended(self) -> bool:
@@ -79,6 +80,7 @@ class State:
             "total_steps": self.last.get("total_steps"),
             "loss": self.last.get("loss"),
             "message": self.message,
+            "stepped_down": list(self.stepped_down),
             "metrics_path": f"{folder}/{METRICS_FILE}",
             "log_path": f"{folder}/{LOG_FILE}",
             "model_path": f"{folder}/{self.export}" if self.status == "succeeded" else None,
@@ -97,7 +99,8 @@ def state_of(ref: Ref, result: bytes, metrics: bytes, waiting: str) -> State:
     recent = parse_metrics(metrics)
     if result:
         ended = Result.model_validate_json(result)
-        return State(ref, ended.status, ended.error or "", recent, ended.export)
+        state = State(ref, ended.status, ended.error or "", recent, ended.export)
+        return replace(state, stepped_down=ended.stepped_down)
     return State(ref, "running", "", recent) if recent else State(ref, "starting", waiting, [])
 
 

@@ -150,6 +150,11 @@ class Nvidia(Section):
     p2p: Flag = False
     """Lets NCCL copy straight between cards. Under passthrough that often hangs, so run `zerolab
     verify` after turning it on."""
+    rdma_resource: (
+        Annotated[Text, matching(r"rdma/[\w.-]+", "an RDMA resource", "rdma/hca_shared")] | None
+    ) = None
+    """For InfiniBand or RoCE between nodes: the resource of an RDMA device plugin that you have
+    installed. Each pod with GPUs then gets one, and NCCL uses it. Default: sockets."""
     runtime_class: Name | None = None
     """For `kubeconfig`, where zerolab installs no driver or device plugin: the RuntimeClass of GPU
     pods."""
@@ -157,7 +162,7 @@ class Nvidia(Section):
 
 class Gpus(Section):
     model: CardName
-    """Like `rtx-3090`, `RTX 3090` or `NVIDIA A100-SXM4-80GB`."""
+    """Like `rtx-3090`, `RTX 3090 24GB`, `GA102 [GeForce RTX 3090]` or `NVIDIA A100-SXM4-80GB`."""
     pci: Annotated[list[PciAddress], SEVERAL] = []
     """The cards' addresses on the Proxmox host."""
     nvswitches: Annotated[list[PciAddress], SEVERAL] = []
@@ -285,7 +290,8 @@ class Run(TrainSettings):
     enabled: Flag = True
     """false parks the run: it is neither planned nor published."""
     check_memory: Flag = True
-    """false plans a run that does not fit, with the setting that is nearest to fitting."""
+    """false plans a run that does not fit, with the setting that is nearest to fitting, and one
+    whose memory cannot be known."""
     script: Text | None = None
     """A Python file to run in place of zerolab's loop. `model` and `data` are then optional."""
     args: Arguments = []
@@ -334,10 +340,11 @@ class Run(TrainSettings):
     `_offload`, or `zero_stage3_offload_all`. Or the path of your own file: what it sets counts as
     set by the run, and its `"auto"` values follow the run."""
     precision: Annotated[Precision, one_of("bf16", "fp16", "fp32")] | None = None
-    """Of the weights and the passes. Default: `bf16`; `fp16` if a card is older than Ampere; `fp32`
-    without GPUs."""
+    """Of the weights and the passes. Default: `bf16`. With a card older than Ampere, `fp16`, or
+    `fp32` for a model that overflows in it. Without GPUs, `fp32`."""
     gradient_checkpointing: Flag | None = None
-    """Computes every decoder layer again in the backward pass. Default: chosen."""
+    """Computes every decoder layer again in the backward pass. Default: chosen, also for only
+    half of them."""
     epochs: Count | None = None
     """The run's length, unless `steps` is set. Default: 1."""
     learning_rate: Annotated[Real, Field(gt=0, le=1)] = 2e-5

@@ -41,6 +41,14 @@ _DEFAULTS = {
     | {"tie_word_embeddings": True},
 }
 FAMILIES = tuple(_DEFAULTS)
+_ACTIVATIONS = {
+    "gpt2": ("activation_function", "gelu_new"),
+    "gemma2": ("hidden_activation", "gelu_pytorch_tanh"),
+}
+_ROPES = ("default", "linear", "dynamic", "yarn", "llama3")
+_SWITCHES = ("add_cross_attention", "use_bidirectional_attention", "is_encoder_decoder")
+_ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")
+_MLP = ("gate_proj", "up_proj", "down_proj")
 _STYLES: dict[str, Style] = {"qwen3": "qwen3", "qwen3_moe": "qwen3", "gemma2": "gemma2"}
 
 
@@ -80,19 +88,33 @@ def _divide(whole_key: str, whole: int, part_key: str, part: int) -> int:
 class _Layer:
     def __init__(self) -> None:
         self.tensors: list[int] = []
-        self.lora_width = 0
+        self.lora_width = self.lora_inputs = 0
 
     def linear(self, inputs: int, outputs: int, bias: bool) -> None:
         self.tensors += [inputs * outputs, outputs] if bias else [inputs * outputs]
         self.lora_width += inputs + outputs
+        self.lora_inputs += inputs
 
 
 def family_shape(config: Mapping[str, Any]) -> Shape | None:
-    """None for an architecture that is not in FAMILIES. Raises for values that make no model."""
+    """None for a model that must be traced. Raises for values that make no model."""
     family = config.get("model_type")
-    if family not in FAMILIES or config.get("add_cross_attention"):
+    if family not in FAMILIES or _is_unusual(family, config):
         return None
     return (_gpt2 if family == "gpt2" else _llama_like)(_Config(family, config))
+
+
+def _is_unusual(family: str, config: Mapping[str, Any]) -> bool:
+    """Whether a value changes the layers from those that are counted here, or may be wrong."""
+    key, usual = _ACTIVATIONS.get(family, ("hidden_act", "silu"))
+    ropes = [config.get(each) or {} for each in ("rope_scaling", "rope_parameters")]
+    return (
+        config.get(key, usual) != usual
+        or config.get("is_causal") is False
+        or any(config.get(each) for each in _SWITCHES)
+        or not all(isinstance(rope, dict) for rope in ropes)
+        or any(rope.get("rope_type", rope.get("type", "default")) not in _ROPES for rope in ropes)
+    )
 
 
 def _llama_like(config: _Config) -> Shape:
@@ -103,6 +125,10 @@ def _llama_like(config: _Config) -> Shape:
     if family in ("llama", "gemma2"):
         _divide("hidden_size", hidden, "num_attention_heads", heads)
     head_dim = config.size("head_dim", hidden // heads)
+    if head_dim % 2:
+        named = "head_dim" if config.values.get("head_dim") else "hidden_size / num_attention_heads"
+        message = f"{named} is {head_dim}, and rotary embeddings turn a head's values in pairs"
+        raise ZerolabError(message, "make it even")
     experts, visited, expert_size, sparse = _experts(config)
     dense_size = config.size("intermediate_size")
 
@@ -126,6 +152,8 @@ def _llama_like(config: _Config) -> Shape:
 
     runs = [(layer(kind), len(list(run))) for kind, run in itertools.groupby(sparse)]
     vocabulary, tied = config.size("vocab_size"), config.flag("tie_word_embeddings")
+    if type(pad := config.values.get("pad_token_id")) is int and pad >= vocabulary:
+        raise ZerolabError(f"pad_token_id ({pad}) is not below vocab_size ({vocabulary})", _MEND)
     return Shape(
         family=family,
         style=_STYLES.get(family, "llama"),
@@ -143,6 +171,8 @@ def _llama_like(config: _Config) -> Shape:
             Block((hidden,) if tied else (hidden, vocabulary * hidden)),
         ),
         lora_width=sum(kind.lora_width * count for kind, count in runs),
+        lora_inputs=sum(kind.lora_inputs * count for kind, count in runs),
+        lora_names=_ATTENTION if all(sparse) else _ATTENTION + _MLP,
         experts_per_token=visited * any(sparse),
         idle_parameters=sum(sparse) * (experts - visited) * 3 * expert_size * hidden,
         sliding_window=_sliding_window(config),
@@ -206,5 +236,7 @@ def _gpt2(config: _Config) -> Shape:
             Block((hidden, hidden) if tied else (hidden, hidden, vocabulary * hidden)),
         ),
         lora_width=layer.lora_width * layers,
+        lora_inputs=layer.lora_inputs * layers,
+        lora_names=("c_attn", "c_proj", "c_fc"),
         dropout=any(config.values.get(key, 0.1) for key in ("attn_pdrop", "resid_pdrop")),
     )

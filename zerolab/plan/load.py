@@ -7,20 +7,24 @@ from zerolab.lab.problems import InvalidLabError, Problem
 from zerolab.lab.reader import Reading, read_lab
 from zerolab.lab.schema import Lab
 from zerolab.lab.stack import Stack
-from zerolab.models.lock import Model, is_shared, resolve_models
+from zerolab.models.lock import is_shared, resolve_models
+from zerolab.models.model import Model
 from zerolab.plan.findings import Findings
 from zerolab.plan.planner import Plan, plan_lab
 from zerolab.plan.run.own_file import OwnFile, read_own_files
 from zerolab.training.data.hub_names import hub_name
 
 
-def load_plan(stack: Stack) -> Plan:
-    """Raises `InvalidLabError` with every problem, each with its line."""
+def load_plan(stack: Stack, may_set_up: bool = False) -> Plan:
+    """Raises `InvalidLabError` with every problem, each with its line.
+
+    `may_set_up` allows installing torch in the cache, to profile a model.
+    """
     reading = read_lab(stack)
     problems = reading.problems
     if reading.lab:
         read = Findings()
-        models, files = read_inputs(reading.lab, stack, read)
+        models, files = read_inputs(reading.lab, stack, read, may_set_up)
         private_ca, unreadable = read_private_ca(reading.lab, stack)
         plan = plan_lab(reading.lab, models, private_ca, files)
         problems = problems + read.problems + unreadable + plan.findings.problems
@@ -35,12 +39,12 @@ def located(reading: Reading, problems: list[Problem]) -> list[Problem]:
 
 
 def read_inputs(
-    lab: Lab, stack: Stack, findings: Findings
+    lab: Lab, stack: Stack, findings: Findings, may_set_up: bool
 ) -> tuple[dict[str, Model], dict[str, OwnFile]]:
     """What the runs name outside the file, by the run."""
     runs = {name: run for name, run in lab.runs.items() if run.enabled}
     enabled = lab.model_copy(update={"runs": runs})
-    models, problems, notes = resolve_models(enabled, stack)
+    models, problems, notes = resolve_models(enabled, stack, may_set_up)
     findings.problems += problems
     findings.notes += notes
     files = read_own_files(enabled, stack, findings)

@@ -6,7 +6,7 @@ from functools import partial
 
 from zerolab.lab.problems import RunPath
 from zerolab.lab.schema import Lab, Precision
-from zerolab.models.lock import Model
+from zerolab.models.model import Model
 from zerolab.plan.cluster.gpus import plan_driver
 from zerolab.plan.cluster.hardware import Hardware, plan_hardware
 from zerolab.plan.cluster.kubernetes import KubernetesPlan, plan_kubernetes
@@ -18,7 +18,7 @@ from zerolab.plan.cluster.runtime import Runtime, plan_runtime
 from zerolab.plan.cluster.storage import StoragePlan
 from zerolab.plan.cluster.vms import VmPlan, plan_vms
 from zerolab.plan.findings import Findings
-from zerolab.plan.fit.runs import RunPlan, plan_run
+from zerolab.plan.fit.runs import RunPlan, plan_run, with_fallbacks
 from zerolab.plan.fit.verdict import judge
 from zerolab.plan.run.own_file import OwnFile
 from zerolab.plan.run.zero import preset_named
@@ -101,7 +101,7 @@ def plan_runs(
             continue
         plan = partial(_plan_run, path, models[name], files.get(name))
         if planned := plan(hardware, findings):
-            runs[name] = planned
+            runs[name] = with_fallbacks(planned)
             judge(path, planned, models[name], hardware, plan, findings)
     return runs
 

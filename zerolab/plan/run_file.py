@@ -94,7 +94,7 @@ def _plan_one(
     planned = {}
     if reading.lab:
         hardware = hardware_of(reading.lab)
-        models, files = read_inputs(reading.lab, file, findings)
+        models, files = read_inputs(reading.lab, file, findings, may_set_up=True)
         paths = map(file.run_path, reading.lab.runs)
         planned = plan_runs(paths, hardware, models, files, findings)
         if not (planned or reading.problems or findings.problems):

@@ -41,7 +41,11 @@ def _of_training(contract: TrainContract) -> dict[str, object]:
         "Learning rate": optimizer.get("params", {}).get("lr", run.learning_rate),
         "Schedule": schedule,
         "LoRA": run.lora and f"rank {run.lora.rank}, alpha {run.lora.effective_alpha:g}",
-        "Gradient checkpointing": "on" if run.gradient_checkpointing else "off",
+        "Gradient checkpointing": f"the first {run.checkpointed_layers} layers"
+        if run.checkpointed_layers
+        else "on"
+        if run.gradient_checkpointing
+        else "off",
         "Packing": "on" if run.packing else "off",
         "Seed": str(run.seed),
         "Resumes": run.submission and run.submission.resumes,

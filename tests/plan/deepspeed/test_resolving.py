@@ -125,7 +125,6 @@ def test_defaults_that_deepspeed_has_changed_are_written_out():
     ("path", "off", "on"),
     [
         ("tensor_parallel.autotp_size", 1, 2),
-        ("zero.zero_hpz_partition_size", 1, 2),
         ("optimizer.params.bias_correction", True, False),
         ("wandb.enabled", False, True),
         ("optimizer.type", "Lion", "Muon"),

@@ -3,6 +3,7 @@
 import copy
 import json
 import re
+from dataclasses import replace
 
 import pytest
 import yaml
@@ -11,10 +12,12 @@ from labs import edited, example, plan_of, problems_of
 from sized_labs import MODELS, RUN, labs, planned
 
 from zerolab.lab.units import GIB
-from zerolab.models.lock import Model
+from zerolab.models.model import Model
 from zerolab.plan.cluster.resources import BESIDE_WORKERS
 from zerolab.plan.memory import Setting, estimate
 from zerolab.plan.published import config_maps
+from zerolab.training.contract import resume_rules
+from zerolab.training.contract.spec import Contract
 
 
 def chosen(lab):
@@ -191,6 +194,50 @@ def test_each_faster_setting_lost_for_its_memory():
         assert trial.uses["gpu"].is_short or trial.uses["ram"].is_short or "scratch" in trial.uses
 
 
+def test_of_the_settings_within_5_percent_of_the_fastest_the_roomiest_is_taken():
+    choice = chosen(one_node("rtx-3090", 1, model="8b", lora=True, sequence_length=512)).choice
+    fastest, *others = (each for each in choice.candidates if not each.short)
+    near = [each for each in others if each.time.total_s <= 1.05 * fastest.time.total_s]
+    needs = [each.uses["gpu"].needed_bytes for each in near if each.zero.offload == "none"]
+    assert choice.best in near
+    assert choice.best.uses["gpu"].needed_bytes == min(needs) < fastest.uses["gpu"].needed_bytes
+
+
+def test_offload_is_pinned_only_where_the_ram_allows():
+    def is_pinned(memory):
+        lab = one_node("a100-80gb", 1, model="3b", zero={"stage": 3, "offload": "all"})
+        config = chosen(edited(lab, {"nodes.gpu-1.memory": memory})).contract.ds_config
+        return config["zero_optimization"]["offload_optimizer"]["pin_memory"]
+
+    assert (is_pinned("256Gi"), is_pinned("120Gi")) == (True, False)
+
+
+def test_hpz_is_taken_between_hosts_where_the_cards_have_room():
+    lab = example(model="13b", lora=True, zero={"stage": 3})
+    assert chosen(lab).zero.hpz_ranks == 1
+    edited(lab, {f"nodes.gpu-{n}.gpus.model": "a40" for n in (1, 2)})
+    assert chosen(lab).contract.ds_config["zero_optimization"]["zero_hpz_partition_size"] == 2
+
+
+def test_only_half_of_the_layers_are_checkpointed_if_that_is_enough():
+    run = {"model": "8b", "lora": True, "sequence_length": 1536}
+    spec = chosen(one_node("rtx-3090", 1, **run)).contract.run
+    assert (spec.gradient_checkpointing, spec.checkpointed_layers) == (True, 16)
+    spec = chosen(one_node("rtx-3090", 1, gradient_checkpointing=True, **run)).contract.run
+    assert (spec.gradient_checkpointing, spec.checkpointed_layers) == (True, None)
+
+
+def test_a_warm_up_that_is_longer_than_the_run_is_refused(tmp_path):
+    [problem] = planned(example(model="1b", steps=50, warmup_steps=100)).findings.problems
+    assert (problem.path, problem.fix) == (
+        f"runs.{RUN}.warmup_steps",
+        "use about 5, or raise steps",
+    )
+    lab = with_file(tmp_path, OWN | {"scheduler": {"type": "WarmupLR"}}, steps=50)
+    [problem] = problems_of(tmp_path, lab)
+    assert "a warm-up of 1000 steps" in problem.message
+
+
 def test_nvme_is_chosen_where_only_the_scratch_disk_is_large_enough():
     sizes = {"nodes.gpu-1.memory": "128Gi", "nodes.gpu-1.scratch": "1Ti", "storage.size": "2Ti"}
     run = chosen(edited(one_node("rtx-3090", 2, model="13b"), sizes))
@@ -199,16 +246,10 @@ def test_nvme_is_chosen_where_only_the_scratch_disk_is_large_enough():
     assert block["buffer_size"] >= 32000 * 5120 / 2
 
 
-def test_a_model_that_cannot_be_seen_gets_the_defaults_and_a_note(tmp_path):
-    plan = plan_of(tmp_path, example(model="/shared/models/mine"))
-    assert (plan.runs[RUN].zero.stage, plan.runs[RUN].memory_checked) == (2, False)
-    assert "memory was not checked: the model's config.json" in str(plan.findings.notes)
-
-
 def test_without_named_cards_only_ram_is_checked():
     lab = {"kubeconfig": "k", "quota": {"cpu": 8, "memory": "64Gi", "gpus": 2}}
     lab["runs"] = {RUN: {"model": "1b", "data": "d.txt"}}
-    assert "GPU memory was not checked" in str(planned(lab).findings.notes)
+    assert "checked at submission" in str(planned(lab).findings.notes)
     lab["runs"][RUN] |= {"model": "13b", "zero": {"offload": "all"}}
     assert any("quota.memory" in way for way in ways_out(lab))
 
@@ -308,6 +349,9 @@ def assert_fits(lab, way):
         lora_rank=spec.lora and spec.lora.rank,
         card_bytes=run.room.card.memory_bytes,
     )
+    setting = replace(
+        setting, checkpointed_layers=spec.checkpointed_layers, capability=run.room.card.capability
+    )
     needs = estimate(Model("config", None, MODELS[asked["model"]]).shape, setting)
     assert plan.planned.memory_bytes <= plan.quota.memory_bytes
     assert needs.shared_bytes <= plan.storage.size_bytes
@@ -324,4 +368,19 @@ def assert_fits(lab, way):
     got |= {"gradient_checkpointing": setting.checkpointing, "precision": setting.precision}
     got |= {"stage": setting.stage, "offload": setting.offload}
     wanted = asked | (asked.get("zero") or {})
+    assert_fallbacks_keep_to(run.contract, wanted)
     assert {key: value for key, value in got.items() if wanted.get(key) not in (None, value)} == {}
+
+
+def assert_fallbacks_keep_to(contract, wanted):
+    for fallback in contract.run.fallbacks:
+        assert resume_rules.refusals(contract, Contract(contract.run, fallback.ds_config)) == []
+        setting = Setting.from_ds_config(
+            fallback.ds_config, ranks=contract.run.workers, sequence_length=1
+        )
+        got = {
+            key: getattr(setting, key) for key in ("micro_batch", "precision", "stage", "offload")
+        }
+        got["gradient_checkpointing"] = fallback.gradient_checkpointing
+        assert [key for key, value in got.items() if wanted.get(key) not in (None, value)] == []
+        assert fallback.predicted.host_bytes < contract.run.pods.rank_memory_bytes

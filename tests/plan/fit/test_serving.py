@@ -8,7 +8,7 @@ from zerolab.jobs.backends.cluster.rayjob import ray_job
 from zerolab.jobs.exports import Export
 from zerolab.jobs.servers import plan_on_lab
 from zerolab.lab.units import GIB
-from zerolab.models.lock import Model
+from zerolab.models.model import Model
 from zerolab.plan import published
 from zerolab.plan.fit.reservation import Wish
 from zerolab.plan.fit.serving import Device, plan_server

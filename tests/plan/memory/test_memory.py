@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from labs import ROOT, example, plan_of
 from memory_data import LLAMA_7B, LLAMA_8B, LLAMA_13B, LLAMA_70B, decoder
+from traced import profile_of
 
 from zerolab.lab.cards import CARDS
 from zerolab.lab.stack import find_stack
@@ -176,7 +177,6 @@ def test_stage_3_with_lora_counts_the_whole_base_model_unless_our_loop_releases_
     shape, theirs = family_shape(LLAMA_70B), setting(stage=3, lora_rank=16, checkpointing=True)
     ours, weights = replace(theirs, own_loop=True), 2 * shape.parameters
     assert estimate(shape, theirs).gpu_allocated_bytes > 1.25 * weights
-    assert estimate(replace(shape, style="other"), ours).gpu_allocated_bytes > 1.25 * weights
     assert 0.25 * weights < estimate(shape, ours).gpu_allocated_bytes < 0.3 * weights
 
 
@@ -184,7 +184,8 @@ def test_our_loop_is_planned_with_a_slice_of_the_logits_where_it_surely_gets_one
     shape = family_shape(LLAMA_8B)
     ours = setting(own_loop=True, lora_rank=16, micro_batch=16, checkpointing=True)
     whole = 12 * ours.tokens * shape.vocabulary
-    assert activations(replace(shape, style="other"), ours).logits_bytes == whole
+    scaled = profile_of(LLAMA_8B | {"model_type": "granite", "logits_scaling": 2.0}).shape
+    assert activations(scaled, ours).logits_bytes == whole
     assert 6 * 2**26 < activations(shape, ours).logits_bytes < whole / 20
 
 

@@ -5,10 +5,10 @@ Where a report leaves it open, a run has checkpointing, and DeepSpeed's defaults
 
 import pytest
 from memory_data import LLAMA_7B, LLAMA_13B, LLAMA_70B, decoder
+from traced import profile_of
 
 from zerolab.lab.cards import CARDS
 from zerolab.lab.units import GIB
-from zerolab.models.counting import count_shape
 from zerolab.models.families import family_shape
 from zerolab.plan.memory import Setting, estimate
 
@@ -38,7 +38,7 @@ def run(config, card, ranks, stage, offload="none", batch=(1, 512), **more):
         optimizer="deepspeed",
         **more,
     )
-    return estimate(family_shape(config) or count_shape(config), setting)
+    return estimate(family_shape(config) or profile_of(config).shape, setting)
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 from labs import plan_of, write_tiny_model
+from ray.core.generated.common_pb2 import ActorDiedErrorContext
 from ray.exceptions import ActorDiedError, OutOfMemoryError
 from ray.train import WorkerGroupError
 from ray.train.v2._internal.exceptions import WorkerHealthCheckFailedError
@@ -21,6 +22,11 @@ from zerolab.training.telemetry.failures import explain
 
 CUT_OFF = RuntimeError("[pair.cc:547] Connection closed by peer [10.0.0.2]:4021")
 KILLED = WorkerHealthCheckFailedError("A worker health check failed.", ActorDiedError())
+_GONE = "The actor died because its node has died. Node Id: 5f\n\treceived SIGTERM"
+POD_DELETED = WorkerHealthCheckFailedError(
+    "A worker health check failed.",
+    ActorDiedError(ActorDiedErrorContext(error_message=_GONE, actor_id=bytes(16))),
+)
 LOW = OutOfMemoryError("Task was killed due to the node running low on memory.")
 
 
@@ -42,7 +48,7 @@ def contract(tmp_path_factory):
             False,
             r"^rank 1 ran out of GPU memory \(reached 20.0 GiB\); lower micro_batch",
         ),
-        (KILLED, True, r"^rank 1 was killed.* -9 .*reached 2.5 GiB, predicted .*limit 3.0 GiB"),
+        (KILLED, True, r"^rank 1 was killed.* host memory .*2.5 GiB, predicted .*limit 3.0 GiB"),
         (WorkerHealthCheckFailedError("failed", LOW), False, "host memory.*memory_per_worker"),
         (RuntimeError("Error building extension 'cpu_adam'"), False, "could not compile"),
         (RuntimeError("Timed out waiting 1800000ms for recv"), True, "waited in vain"),
@@ -62,6 +68,27 @@ def test_the_first_cause_is_told_in_a_line_and_not_what_it_did_to_other_ranks(
     failure = explain(WorkerGroupError("", {0: CUT_OFF, 1: cause}), contract, memory)
     assert re.search(said, failure.message)
     assert (failure.retryable, "\n" in failure.message) == (retryable, False)
+
+
+@pytest.mark.parametrize(
+    ("cause", "log", "said"),
+    [
+        (KILLED, b"", "^rank 1 was killed$"),
+        (CUT_OFF, b"", "^rank 0 lost touch with another rank$"),
+        (POD_DELETED, b"", "^rank 1 lost its pod, which was deleted"),
+        (
+            KILLED,
+            b"[Rank 1] Watchdog caught collective operation timeout: WorkNCCL(",
+            "^NCCL timed",
+        ),
+    ],
+)
+def test_host_memory_is_not_blamed_when_there_was_enough(contract, cause, log, said):
+    rank = RankMemory(rank=1, gpu_allocated_bytes=None, gpu_reserved_bytes=None, host_bytes=2**30)
+    memory = Memory(step=1, predicted=None, ranks=(rank,))
+    failure = explain(WorkerGroupError("", {0: CUT_OFF, 1: cause}), contract, memory, log)
+    assert re.search(said, failure.message)
+    assert (failure.retryable, "memory" in failure.message) == (True, False)
 
 
 def test_an_all_reduce_that_hangs_or_miscounts_ends_the_run_with_a_remedy():

@@ -12,7 +12,8 @@ from zerolab.jobs.storage.files import Files
 from zerolab.jobs.storage.transfer import Progress, upload
 from zerolab.jobs.storage.workdir import files_to_copy, find_workdir
 from zerolab.lab.stack import SHARED, Stack
-from zerolab.models.lock import is_shared
+from zerolab.models.lock import is_shared, model_of_files, with_profile
+from zerolab.models.model import Model
 from zerolab.training.contract.jobs import Inputs
 from zerolab.training.contract.records import ModelSource
 from zerolab.training.data.hub_names import WAY_AROUND_HUB, hub_name
@@ -196,6 +197,17 @@ def _find_model(files: Files, stack: Stack, run: Inputs) -> str | Path:
         stack, run, remote, [e.name for e in files.listing(remote)] if files.stat(remote) else []
     )
     return model.name
+
+
+def read_shared_model(files: Files, stack: Stack, run: Inputs) -> Model:
+    """A model under /shared, with its shape."""
+    name = str(_find_model(files, stack, run))
+    file = name if run.model.kind == "config" else f"{name}/config.json"
+
+    def read(beside: str) -> bytes:
+        return files.tail(posixpath.join(posixpath.dirname(file), beside))
+
+    return with_profile(name, model_of_files(name, file, files.tail(file), read), {}, True)
 
 
 def place_model(files: Files, stack: Stack, run: Inputs, progress: Progress) -> str:

@@ -1,8 +1,8 @@
 """One computer with no cluster, as the hardware that a run is fitted inside."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from zerolab.lab.cards import Card
+from zerolab.lab.cards import Card, weakest
 from zerolab.lab.schema import Lab
 from zerolab.lab.units import GIB
 from zerolab.plan.cluster.hardware import COMPUTER, Hardware
@@ -49,18 +49,10 @@ def computer_hardware(computer: Computer, lab: Lab) -> Hardware:
         cores=computer.cores,
         memory_bytes=computer.memory_bytes,
         disk_bytes=0,
-        card=_weakest(computer.cards),
+        card=weakest(computer.cards),
         pci=(),
         room=room,
         reason="",
     )
     storage = StoragePlan(None, None, "", 0, protect=False)
     return Hardware(lab, COMPUTER, {COMPUTER: node}, storage, room, is_sound=True)
-
-
-def _weakest(cards: tuple[Card, ...]) -> Card | None:
-    """A worker may get any of the cards."""
-    if not cards:
-        return None
-    smallest = min(cards, key=lambda card: card.memory_bytes)
-    return replace(smallest, capability=min(card.capability for card in cards))

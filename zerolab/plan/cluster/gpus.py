@@ -45,10 +45,10 @@ def plan_driver(lab: Lab, source: str, nodes: dict[str, NodePlan], findings: Fin
 
 
 def nccl_variables(nvidia: Nvidia) -> dict[str, str]:
-    """Shared memory inside a pod, and sockets between pods."""
+    """Shared memory inside a pod, and sockets or RDMA between pods."""
     return {
         "NCCL_P2P_DISABLE": str(int(not nvidia.p2p)),
-        "NCCL_IB_DISABLE": "1",
+        "NCCL_IB_DISABLE": str(int(not nvidia.rdma_resource)),
         "NCCL_SOCKET_IFNAME": "eth0",
         "NCCL_CUMEM_HOST_ENABLE": "0",  # it needs NUMA, which a VM does not show by default
         "NCCL_DEBUG": "WARN",

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from zerolab.lab.cards import Card
 from zerolab.lab.problems import RunPath, suggest
 from zerolab.lab.schema import Lab, Precision
 from zerolab.plan.cluster.nodes import NodePlan, machine_source, plan_nodes
@@ -27,6 +28,8 @@ class Hardware:
     """The nodes that one run is kept to."""
     gpu_limit: int | None = None
     """Of the member who submits."""
+    found_card: Card | None = None
+    """What a submission has found in a cluster whose lab file names no cards."""
 
     @property
     def is_computer(self) -> bool:
@@ -65,9 +68,10 @@ class Hardware:
         """The default, and why."""
         if not self.gpus:
             return "fp32", "there is no GPU" if self.is_computer else "the lab has no GPUs"
-        if old := [node.card.name for node in self.nodes if node.card and not node.card.bf16]:
+        cards = [card for card in (*(node.card for node in self.nodes), self.found_card) if card]
+        if old := [card.name for card in cards if not card.bf16]:
             return "fp16", f"{old[0]} has no bf16"
-        return "bf16", "the cards have it" if self.nodes else "taken for cards that are not named"
+        return "bf16", "the cards have it" if cards else "taken for cards that are not named"
 
 
 def plan_hardware(lab: Lab, findings: Findings) -> Hardware:

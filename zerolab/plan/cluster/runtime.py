@@ -34,6 +34,7 @@ class Runtime:
     gpu_variables: dict[str, str]
     gpu_class: str | None
     """The RuntimeClass of pods that hold GPUs."""
+    rdma_resource: str | None
 
 
 def training_code() -> dict[str, str]:
@@ -71,6 +72,7 @@ def plan_runtime(lab: Lab, network: NetworkPlan) -> Runtime:
         variables=variables,
         gpu_variables=nccl_variables(lab.nvidia),
         gpu_class=lab.nvidia.runtime_class if lab.kubeconfig else RUNTIME_CLASS,
+        rdma_resource=lab.nvidia.rdma_resource,
     )
 
 

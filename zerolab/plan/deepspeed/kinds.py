@@ -59,6 +59,15 @@ class Real(Kind):
         return float(number)
 
 
+class Beta(Real):
+    """The weight of the past in a running average. At 1, nothing new would ever count."""
+
+    def read(self, value: Any) -> float:
+        if (number := Real(most=1).read(value)) == 1:
+            raise BadValueError("1 is out of range", "use a number from 0 to below 1, like 0.999")
+        return number
+
+
 class Whole(Real):
     def _exact(self, number: float) -> int:
         if number != int(number):

@@ -6,11 +6,11 @@ from zerolab.lab.problems import either
 from zerolab.plan.deepspeed import spelling
 from zerolab.plan.deepspeed.draft import OFFLOAD_OPTIMIZER, Draft, shown
 from zerolab.plan.deepspeed.keys import OFF, ON
-from zerolab.plan.deepspeed.kinds import Block, Flag, Kind, Real, Several, Text
+from zerolab.plan.deepspeed.kinds import Beta, Block, Flag, Kind, Real, Several, Text
 
 COMMON: dict[str, Kind | Block] = {
     "lr": Real(),
-    "betas": Several(None, Real(most=1), 2),
+    "betas": Several(None, Beta(), 2),
     "eps": Real(),
     "weight_decay": Real(),
 }

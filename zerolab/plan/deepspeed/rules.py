@@ -156,7 +156,8 @@ def check_filled(draft: Draft, precision: str, workers: int) -> None:
             draft.problem("fp16.loss_scale_window", "0 cannot be a window", "use 1000")
     elif precision != "fp16":
         _idle(draft, "fp16", [key for key in draft.get("fp16") if key != "enabled"], "while off")
-    for path in "tensor_parallel.autotp_size", "sequence_parallel_size":
+    groups = "tensor_parallel.autotp_size", "sequence_parallel_size"
+    for path in *groups, f"{ZERO}.zero_hpz_partition_size":
         if workers % (size := draft.get(path) or 1):
             message = f"groups of {size} cannot be made of {workers} worker(s)"
             draft.problem(path, message, f"use a multiple of {size} workers, or remove it")

@@ -2,7 +2,7 @@
 
 from zerolab.plan.deepspeed.draft import LEARNING_RATE, PEAK_RATE, Draft
 from zerolab.plan.deepspeed.keys import OFF, ON, POSITIVE
-from zerolab.plan.deepspeed.kinds import Block, Choice, Kind, Real, Text, Whole
+from zerolab.plan.deepspeed.kinds import Beta, Block, Choice, Kind, Real, Several, Text, Whole
 from zerolab.plan.deepspeed.optimizers import check_type
 
 _LAST = {"last_batch_iteration": Whole(-1, least=-1)}
@@ -26,11 +26,12 @@ OWN_SCHEDULERS: dict[str, dict[str, Kind]] = {
         **dict.fromkeys(("cycle_min_lr", "cycle_max_lr"), Real()),
         **dict.fromkeys(("decay_lr_rate", "decay_mom_rate"), Real(0.0)),
         **dict.fromkeys(("cycle_first_stair_count", "decay_step_size"), Whole(0)),
-        **dict.fromkeys(("cycle_second_step_size", "cycle_second_stair_count"), Whole()),
+        "cycle_second_stair_count": Whole(),
+        "cycle_second_step_size": Whole(least=1),
         "cycle_first_step_size": Whole(2000, least=1),
         "cycle_momentum": ON,
-        "cycle_min_mom": Real(0.8),
-        "cycle_max_mom": Real(0.9),
+        "cycle_min_mom": Beta(0.8),
+        "cycle_max_mom": Beta(0.9),
     },
     "LRRangeTest": {
         **_LAST,
@@ -40,25 +41,49 @@ OWN_SCHEDULERS: dict[str, dict[str, Kind]] = {
         "lr_range_test_staircase": OFF,
     },
 }
-_MOMENTUM = "cycle_momentum base_momentum max_momentum"
-# Those of torch.optim.lr_scheduler whose arguments JSON can hold. Only the names are checked.
-_TORCH_SCHEDULERS = {
-    "ConstantLR": "factor total_iters last_epoch",
-    "CosineAnnealingLR": "T_max eta_min last_epoch",
-    "CosineAnnealingWarmRestarts": "T_0 T_mult eta_min last_epoch",
-    "CyclicLR": "base_lr max_lr step_size_up step_size_down mode gamma scale_mode last_epoch "
-    + _MOMENTUM,
-    "ExponentialLR": "gamma last_epoch",
-    "LinearLR": "start_factor end_factor total_iters last_epoch",
-    "MultiStepLR": "milestones gamma last_epoch",
-    "OneCycleLR": "max_lr total_steps epochs steps_per_epoch pct_start anneal_strategy div_factor "
-    f"final_div_factor three_phase last_epoch {_MOMENTUM}",
-    "PolynomialLR": "total_iters power last_epoch",
-    "ReduceLROnPlateau": "mode factor patience threshold threshold_mode cooldown min_lr eps",
-    "StepLR": "step_size gamma last_epoch",
+_EPOCH = {"last_epoch": Whole(-1, least=-1, most=-1)}  # any other needs a state to go on from
+_STEPS = Whole(least=1)
+_SHARE = Real(most=1)
+_MOMENTUM = {"cycle_momentum": ON, **dict.fromkeys(("base_momentum", "max_momentum"), Beta())}
+# Those of torch.optim.lr_scheduler whose arguments JSON can hold.
+_TORCH_SCHEDULERS: dict[str, dict[str, Kind]] = {
+    "ConstantLR": {"factor": _SHARE, "total_iters": Whole()},
+    "CosineAnnealingLR": {"T_max": _STEPS, "eta_min": Real()},
+    "CosineAnnealingWarmRestarts": {"T_0": _STEPS, "T_mult": _STEPS, "eta_min": Real()},
+    "CyclicLR": {
+        **_MOMENTUM,
+        **dict.fromkeys(("base_lr", "max_lr", "gamma"), Real()),
+        **dict.fromkeys(("step_size_up", "step_size_down"), _STEPS),
+        "mode": Choice(None, ("triangular", "triangular2", "exp_range")),
+        "scale_mode": Choice(None, ("cycle", "iterations")),
+    },
+    "ExponentialLR": {"gamma": Real()},
+    "LinearLR": {
+        "start_factor": Real(least=1e-30, most=1),
+        "end_factor": _SHARE,
+        "total_iters": _STEPS,
+    },
+    "MultiStepLR": {"milestones": Several(None, Whole()), "gamma": Real()},
+    "OneCycleLR": {
+        **_MOMENTUM,
+        **dict.fromkeys(("total_steps", "epochs", "steps_per_epoch"), _STEPS),
+        **dict.fromkeys(("div_factor", "final_div_factor"), Real(exclusive=True)),
+        "max_lr": Real(),
+        "pct_start": _SHARE,
+        "anneal_strategy": Choice(None, ("cos", "linear")),
+        "three_phase": OFF,
+    },
+    "PolynomialLR": {"total_iters": _STEPS, "power": Real()},
+    # zerolab's loop does not run this one, so only its names are checked.
+    "ReduceLROnPlateau": dict.fromkeys(
+        ("mode", "factor", "patience", "threshold", "threshold_mode", "cooldown", "min_lr", "eps"),
+        Kind(),
+    ),
+    "StepLR": {"step_size": _STEPS, "gamma": Real()},
 }
 SCHEDULERS = OWN_SCHEDULERS | {
-    name: dict.fromkeys(keys.split(), Kind()) for name, keys in _TORCH_SCHEDULERS.items()
+    name: keys if name == "ReduceLROnPlateau" else keys | _EPOCH
+    for name, keys in _TORCH_SCHEDULERS.items()
 }
 REQUIRED = {
     "WarmupDecayLR": ("total_num_steps",),

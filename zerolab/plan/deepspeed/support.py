@@ -34,7 +34,6 @@ _LIMITS: dict[str, tuple[tuple[object, ...], str]] = {
     "managed_gradient_accumulation": ((True,), _PLAIN_STEPS),
     "gradient_allreduce_op": (("mean",), _PLAIN_STEPS),
     **dict.fromkeys((f"{ZERO}.zenflow", f"{ZERO}.reflow", "weight_quantization"), ((), _MEMORY)),
-    f"{ZERO}.zero_hpz_partition_size": ((0, 1), _MEMORY),
     f"{OFFLOAD_OPTIMIZER}.ratio": ((1,), _MEMORY),
     **dict.fromkeys(
         (
@@ -70,6 +69,11 @@ def with_own_logs(resolved: Resolved) -> Resolved:
     return replace(resolved, config=config, notes=[*resolved.notes, note])
 
 
+def _cycles_momentum(draft: Draft) -> bool:
+    is_cyclic = draft.get("scheduler.type") in ("OneCycle", "OneCycleLR", "CyclicLR")
+    return is_cyclic and draft.get("scheduler.params.cycle_momentum", True)
+
+
 def unsupported_by_loop(config: dict[str, Any]) -> list[Problem]:
     """`config` is a resolved one."""
     draft = Draft(config)
@@ -78,6 +82,9 @@ def unsupported_by_loop(config: dict[str, Any]) -> list[Problem]:
             draft.problem(path, f"is valid DeepSpeed, but {why}", "remove it")
     if optimizer_name(draft) not in _OPTIMIZERS:
         draft.problem("optimizer.type", f"is valid DeepSpeed, but {_MEMORY}", "use AdamW")
+    if optimizer_name(draft) == "adagrad" and _cycles_momentum(draft):
+        message = f"{draft.get('scheduler.type')} cycles a momentum, which Adagrad does not have"
+        draft.problem("scheduler.params.cycle_momentum", message, "set it to false")
     if draft.get("scheduler.type") == "ReduceLROnPlateau":
         message = "needs a metric, which zerolab's loop does not give it"
         draft.problem("scheduler.type", message, "use WarmupDecayLR")

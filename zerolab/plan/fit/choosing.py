@@ -1,7 +1,8 @@
-"""The fastest setting that fits, and why each faster one lost."""
+"""Of the fastest settings that fit, the one with the most room, and why each faster one lost."""
 
+import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from zerolab.models.shapes import Shape
@@ -10,6 +11,9 @@ from zerolab.plan.fit.speed import StepTime, step_time
 from zerolab.plan.memory import Estimate, Setting, estimate
 from zerolab.plan.run.batch import Batch
 from zerolab.plan.run.zero import Zero
+
+# The speed model is not better than this, so such settings count as equally fast.
+_AS_FAST = 1.05
 
 
 class Candidate:
@@ -52,7 +56,10 @@ class Candidate:
         parts = [f"stage {self.zero.stage}"]
         parts += [f"offload {self.zero.offload}"] * (self.zero.offload != "none")
         parts += [f"micro_batch {self.setting.micro_batch}"]
-        parts += ["checkpointing"] * self.setting.checkpointing
+        some = f" of {self.setting.checkpointed_layers} layers"
+        if self.setting.checkpointing:
+            parts.append("checkpointing" + some * bool(self.setting.checkpointed_layers))
+        parts += ["pinned"] * self.zero.pinned + ["hpz"] * (self.zero.hpz_ranks > 1)
         return ", ".join(parts + ["small buffers"] * self.zero.lean)
 
 
@@ -64,6 +71,9 @@ class Choice:
     """For each stage and offload, the slowest setting that would still have been faster."""
     frugal: list[Candidate]
     """Of each stage and offload, those that take the least memory."""
+
+    candidates: list[Candidate] = field(default_factory=list)
+    """All, the fastest first, if any fits."""
 
     @property
     def fits(self) -> bool:
@@ -85,14 +95,16 @@ def choose(
         return Choice(min(frugal, key=_distance), [], frugal)
     candidates = [Candidate(*kind, batch, shape, room) for kind in kinds for batch in batches]
     candidates.sort(key=lambda candidate: round(candidate.time.total_s, 9))
-    best = next(
-        candidate
-        for candidate in candidates
-        if _group(candidate.zero) in possible and not candidate.short
-    )
-    nearest = {_group(each.zero): each for each in candidates[: candidates.index(best)]}
+    fitting = (each for each in candidates if _group(each.zero) in possible and not each.short)
+    fastest = next(fitting)
+    limit_s = _AS_FAST * fastest.time.total_s
+    as_fast = itertools.takewhile(lambda each: each.time.total_s <= limit_s, fitting)
+    # Offload only moves the need to the host, so it is not taken for the sake of room.
+    alike = [each for each in as_fast if each.zero.offload in ("none", fastest.zero.offload)]
+    best = min([fastest, *alike], key=lambda each: each.estimate.gpu_required_bytes)
+    nearest = {_group(each.zero): each for each in candidates[: candidates.index(fastest)]}
     lost = sorted((each for each in nearest.values() if each.short), key=candidates.index)
-    return Choice(best, lost, frugal)
+    return Choice(best, lost, frugal, candidates)
 
 
 def _group(zero: Zero) -> tuple[int, str]:

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from zerolab.lab.cards import Card
+from zerolab.lab.cards import Card, weakest
 from zerolab.lab.schema import Run
 from zerolab.lab.units import GIB
 from zerolab.plan.cluster.hardware import Hardware
@@ -83,6 +83,7 @@ class Room:
 def room_for(run: Run, placement: Placement, hardware: Hardware) -> Room:
     lab, places = hardware.lab, placement.places
     cards = [node.card for node, _ in places if node.card and hardware.gpus]
+    cards += filter(None, [hardware.found_card])
     scratch_bytes = None
     if hardware.source == "proxmox":
         sizes = ((lab.nodes[node.name].scratch_bytes or 0) / ranks for node, ranks in places)
@@ -94,13 +95,13 @@ def room_for(run: Run, placement: Placement, hardware: Hardware) -> Room:
         if len({node.host or node.name for node, _ in places}) != 1:
             link_gbps = lab.network.link_gbps or speed.DEFAULT_LINK_GBPS
         link = min(pcie, (link_gbps or speed.BRIDGE_GBPS) * 1e9 / 8)
-    elif cards and lab.nvidia.p2p:
+    elif cards and places and lab.nvidia.p2p:
         boards = (lab.nodes[node.name].gpus for node, _ in places)
         link = speed.NVSWITCH_BYTES_PER_S if all(b and b.nvswitches for b in boards) else pcie
     flops = min((card.tflops * 1e12 for card in cards), default=speed.CORE_FLOPS)
     return Room(
         placement=placement,
-        card=min(cards, key=lambda card: card.memory_bytes, default=None),
+        card=weakest(cards),
         ram_bytes=run.memory_per_worker_bytes or most_for_a_rank(MEMORY, placement, hardware),
         scratch_bytes=scratch_bytes,
         shared_bytes=hardware.shared_bytes and int(hardware.shared_bytes * USABLE_DISK),

@@ -2,29 +2,29 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any
 
-from zerolab.lab.cards import Card
 from zerolab.lab.problems import RunPath
 from zerolab.lab.schema import Offload, Precision, Run
-from zerolab.models.lock import Model
+from zerolab.models.model import Model
 from zerolab.plan.cluster.hardware import Hardware
 from zerolab.plan.cluster.queue import time_limit_s
 from zerolab.plan.cluster.resources import Resources
 from zerolab.plan.findings import Findings
-from zerolab.plan.fit.choosing import Candidate, Choice, choose
+from zerolab.plan.fit.case import Case, choose_setting, sees_memory
+from zerolab.plan.fit.choosing import Candidate, Choice
+from zerolab.plan.fit.fallbacks import fallbacks, peaks_of
 from zerolab.plan.fit.reasons import DEFAULT_SEQUENCE_LENGTH, reasons
 from zerolab.plan.fit.room import Room, room_for, room_on_computer
-from zerolab.plan.memory import Setting
-from zerolab.plan.run.adapters import check_targets
-from zerolab.plan.run.batch import Batch, batch_options, plan_batch
+from zerolab.plan.run.batch import Batch, plan_batch
 from zerolab.plan.run.job_kinds import check_own_keys, job_for, unsupported
 from zerolab.plan.run.options import zero_options
 from zerolab.plan.run.own_file import OwnFile
 from zerolab.plan.run.pods import MEMORY, has_gpus_for, job_total, place_workers, plan_pods
-from zerolab.plan.run.zero import Zero, run_config
+from zerolab.plan.run.precision import settle_precision, usual_precision
+from zerolab.plan.run.schedule import check_schedule
+from zerolab.plan.run.zero import Zero
 from zerolab.training.contract.jobs import Train
-from zerolab.training.contract.records import ModelSource, Peaks, Pods
+from zerolab.training.contract.records import ModelSource, Pods
 from zerolab.training.contract.settings import TrainSettings
 from zerolab.training.contract.spec import Contract
 
@@ -35,9 +35,11 @@ LORA_LEARNING_RATE = 2e-4
 class Request:
     """What a run was planned from, so that it can be planned again with other keys."""
 
+    path: RunPath
     run: Run
     model: Model
     hardware: Hardware
+    file: OwnFile | None
 
 
 @dataclass(frozen=True)
@@ -53,45 +55,22 @@ class RunPlan:
     reasons: dict[str, str]
     """Why each value is what it is, by its key in the lab file."""
     request: Request
+    case: Case
     room: Room | None = None
     choice: Choice | None = None
     """None if the model or the quota is not known."""
 
     @property
     def memory_checked(self) -> bool:
-        return bool(self.choice and self.room and _sees_memory(self.room, self.training))
+        return bool(self.choice and self.room and sees_memory(self.room, self.training))
 
-
-def _sees_memory(room: Room, spec: Train) -> bool:
-    return bool(room.card) or spec.accelerator == "cpu"
-
-
-@dataclass(frozen=True)
-class _Case:
-    """What is settled before a ZeRO setting is chosen."""
-
-    run: Run
-    model: Model
-    file: OwnFile | None
-    spec: Train
-
-    def config(self, zero: Zero, batch: Batch) -> dict[str, Any]:
-        if self.file:
-            return self.file.resolved(self.run, batch, self.model.hidden_size).config
-        return run_config(zero, self.run, batch, self.model)
-
-    def setting(self, zero: Zero, batch: Batch, card: Card | None = None) -> Setting:
-        setting = Setting.from_ds_config(
-            self.config(zero, batch),
-            ranks=batch.workers,
-            sequence_length=self.spec.sequence_length,
-            checkpointing=bool(self.run.gradient_checkpointing),
-            lora_rank=self.run.lora.rank if self.run.lora else None,
-            accelerator="gpu" if self.spec.accelerator == "gpu" else "cpu",
-            card_bytes=card.memory_bytes if card else None,
-        )
-        merges = not self.run.lora or self.run.lora.merge
-        return replace(setting, merges=merges, kept_checkpoints=self.run.keep_checkpoints)
+    @property
+    def checked_at_submission(self) -> bool:
+        """Whether only the lab can tell what the check needs: its cards, or a model on /shared."""
+        if not (self.room and self.contract.run.has_steps and self.request.run.check_memory):
+            return False
+        is_blind = not sees_memory(self.room, self.training)
+        return not self.request.hardware.is_computer and (is_blind or self.request.model.is_on_lab)
 
 
 def plan_run(
@@ -104,7 +83,7 @@ def plan_run(
 ) -> RunPlan | None:
     """Whether the run fits its memory is left in the plan's `choice`."""
     known, written = len(findings.problems), run
-    request = Request(run, model, hardware)
+    request = Request(path, run, model, hardware, file)
     hardware = hardware.kept_to(path, run.nodes, findings)
     workers = run.workers or hardware.gpus or len(hardware.nodes) or 1
     if run.lora and "learning_rate" not in run.model_fields_set:
@@ -113,13 +92,13 @@ def plan_run(
         )
     file = file if run.deepspeed_config else None
     if file:
-        run = file.settled(path, run, workers, hardware.precision[0], findings)
-    run = run.model_copy(update={"precision": _precision(path, run, written, hardware, findings)})
+        run = file.settled(path, run, workers, usual_precision(hardware, model)[0], findings)
+    precision = settle_precision(path, run, written, model, hardware, findings)
+    run = run.model_copy(update={"precision": precision})
     zeros = zero_options(path, run, _offloads(hardware), findings)
     spec = _spec(path, run, model, workers, hardware, findings)
     _check_keys(path, run, findings)
-    check_own_keys(path, run, findings)
-    check_targets(path, run, model, findings)
+    check_own_keys(path, run, model, findings)
     if not has_gpus_for(path, workers, hardware, findings):
         return None
     batch = plan_batch(path, run, workers, spec.sequence_length, findings)
@@ -135,16 +114,17 @@ def plan_run(
         file.report(path, resolved.problems + unsupported(run, resolved.config), findings)
         notes = file.examined.notes + resolved.notes
         findings.notes += [path.note(f"{file.name}: {note}") for note in notes]
-        if (resolved.config.get("scheduler") or {}).get("type"):
-            _refuse_second_schedule(path, run, file, findings)
+        check_schedule(path, run, resolved.config, findings)
         left_open: dict[str, object] = {"schedule_follows_run": resolved.total_steps_is_default}
         if "optimizer" not in resolved.config:
             left_open["learning_rate"] = run.learning_rate
         spec = spec.model_copy(update=left_open)
+    elif not file:
+        check_schedule(path, run, {}, findings)
     if batch is None or len(findings.problems) > known:
         return None
 
-    case = _Case(run, model, file, spec)
+    case = Case(run, model, file, spec)
     if file:
         setting = case.setting(zeros[0], batch)
         zeros = [Zero(setting.stage, setting.offload)]
@@ -155,7 +135,7 @@ def plan_run(
         report(path.key("deepspeed_config" if file else "zero.offload"), message, "offload to RAM")
         if len(findings.problems) > known:
             return None
-    zero, choice = zeros[0], _choose(case, zeros, batch, room) if room else None
+    zero, choice = zeros[0], choose_setting(case, zeros, batch, room) if room else None
     if choice and room:
         zero, batch = choice.best.zero, choice.best.batch
         pods = pods and _enlarged(pods, choice.best, room)
@@ -163,10 +143,11 @@ def plan_run(
     spec = spec.model_copy(update={"pods": pods})
     contract = Contract(job_for(run, spec), case.config(zero, batch))
     total = job_total(pods, hardware.gpus > 0) if pods else None
-    assert run.precision
-    planned = RunPlan(zero, batch, run.precision, contract, spec, total, {}, request, room, choice)
+    planned = RunPlan(
+        zero, batch, precision, contract, spec, total, {}, request, case, room, choice
+    )
     checked = choice if planned.memory_checked else None
-    return replace(planned, reasons=reasons(written, run, hardware, checked))
+    return replace(planned, reasons=reasons(written, run, model, hardware, checked))
 
 
 def _offloads(hardware: Hardware) -> list[Offload]:
@@ -177,22 +158,14 @@ def _offloads(hardware: Hardware) -> list[Offload]:
     return [*in_ram, "nvme"] if hardware.source == "proxmox" else in_ram
 
 
-def _choose(case: _Case, zeros: list[Zero], batch: Batch, room: Room) -> Choice | None:
-    if not (shape := case.model.shape):
-        return None
-    if not _sees_memory(room, case.spec):
-        return choose([(zeros[0], case.setting(zeros[0], batch))], [batch], shape, room)
-    if not case.run.deepspeed_config:
-        zeros = zeros + [replace(zero, lean=True) for zero in zeros if zero.offload != "nvme"]
-    asked = case.run.gradient_checkpointing
-    kinds = [
-        (zero, replace(setting, checkpointing=checkpointing))
-        for zero in zeros
-        for setting in [case.setting(zero, batch, room.card)]
-        for checkpointing in ((False, True) if asked is None else (asked,))
-    ]
-    batches = [batch] if case.run.micro_batch else batch_options(batch, bool(room.card))
-    return choose(kinds, batches, shape, room)
+def with_fallbacks(plan: RunPlan) -> RunPlan:
+    """Only for a plan that is kept, since this estimates every candidate."""
+    if not (plan.choice and plan.room and plan.contract.run.has_steps):
+        return plan
+    pods = plan.training.pods
+    ram_bytes = pods.rank_memory_bytes if pods else plan.room.ram_bytes
+    found = fallbacks(plan.choice, ram_bytes, plan.case.config)
+    return replace(plan, contract=plan.contract.with_run(fallbacks=found))
 
 
 def _enlarged(pods: Pods, candidate: Candidate, room: Room) -> Pods:
@@ -203,11 +176,11 @@ def _enlarged(pods: Pods, candidate: Candidate, room: Room) -> Pods:
 
 
 def _with_choice(spec: Train, candidate: Candidate) -> Train:
-    peaks = Peaks(
-        gpu_allocated_bytes=candidate.estimate.gpu_allocated_bytes or None,
-        host_bytes=candidate.estimate.host_bytes_per_rank,
-    )
-    chosen = {"gradient_checkpointing": candidate.setting.checkpointing, "predicted": peaks}
+    chosen = {
+        "gradient_checkpointing": candidate.setting.checkpointing,
+        "checkpointed_layers": candidate.setting.checkpointed_layers,
+        "predicted": peaks_of(candidate),
+    }
     return spec.model_copy(update=chosen)
 
 
@@ -238,32 +211,9 @@ def _spec(
     )
 
 
-def _precision(
-    path: RunPath, run: Run, written: Run, hardware: Hardware, findings: Findings
-) -> Precision:
-    default, reason = hardware.precision
-    if (run.precision, default) in (("fp16", "fp32"), ("bf16", "fp16")):
-        message = f"{run.precision} cannot be used: {reason}"
-        cards = [node.name for node in hardware.nodes if node.card and node.card.bf16]
-        elsewhere = f", or nodes: [{', '.join(cards)}]" if cards and hardware.gpus else ""
-        if written.precision:
-            findings.problem(path.key("precision"), message, f"use {default}{elsewhere}")
-        else:
-            fix = f'set bf16.enabled and fp16.enabled to "auto" in {run.deepspeed_config}'
-            findings.problem(path.key("deepspeed_config"), message, fix)
-    return run.precision or default
-
-
 def _check_keys(path: RunPath, run: Run, findings: Findings) -> None:
     if run.deepspeed_config and run.zero:
         message = "stands in place of zero, which is set too"
         findings.problem(path.key("deepspeed_config"), message, "keep one")
     if run.steps and run.epochs:
         findings.problem(path.key("epochs"), "steps sets the run's length already", "keep one")
-
-
-def _refuse_second_schedule(path: RunPath, run: Run, file: OwnFile, findings: Findings) -> None:
-    for key, is_set in ("warmup_steps", run.warmup_steps), ("decay", run.decay != "constant"):
-        if is_set:
-            message = f"the scheduler in {file.name} sets the learning rate's course already"
-            findings.problem(path.key(key), message, "remove this key, or that scheduler")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from zerolab.errors import UsageError, ZerolabError
 from zerolab.lab.units import GIB, MIB
-from zerolab.models.lock import Model
+from zerolab.models.model import Model
 from zerolab.models.shapes import Shape
 from zerolab.plan.fit.room import gib
 from zerolab.training.contract.serving import PAGE_TOKENS, STEP_TOKENS, Serving
@@ -64,7 +64,7 @@ def needs_of(shape: Shape, settings: Serving, gpu: bool) -> Needs:
     # Each layer copies its keys and values out of the cache, and repeats them for every head.
     read = tokens * 2 * (shape.kv_heads + shape.heads) * shape.head_dim * width
     # Gemma 2's capped scores rule out fused attention, as unknown layers may.
-    scores = 3 * 4 * shape.heads if shape.style in ("gemma2", "other") else 0
+    scores = 3 * 4 * shape.heads if shape.style in ("gemma2", "traced") else 0
     attention = step * (tokens + step) * (3 * width + scores)
     layers = step * (3 * shape.mlp_size + 8 * shape.hidden_size) * width
     logits = (2 * settings.max_batch + 8) * shape.vocabulary * 4

@@ -1,4 +1,4 @@
-"""How long a step takes, well enough to rank settings. Its parts are taken not to overlap."""
+"""How long a step takes, well enough to rank settings."""
 
 from dataclasses import dataclass
 
@@ -18,6 +18,12 @@ _HALF_SPEED_TOKENS = 256
 # Tensor cores do not take fp32.
 _FP32_SLOWER = 4
 _COLLECTIVE_S = 1e-4
+# The part of a pass behind which overlap_comm can hide a reduction: most of the backward one.
+_HIDING_SHARE = 0.5
+# Its hooks stop at every module, going forward and backward.
+_STAGE_3_SLOWER = 1.15
+# A copy from or to memory that is not pinned goes through a buffer, and blocks.
+_UNPINNED_SLOWER = 2
 # With the casts and the clipping around it, on a worker's few threads.
 _CPU_ADAM_PARAMETERS_PER_S = 2.5e8
 _NVME_BYTES_PER_S = 2e9
@@ -40,7 +46,7 @@ class Rates:
 class StepTime:
     compute_s: float
     exchange_s: float
-    """Gradients and weights on their way between workers."""
+    """Gradients and weights on their way between workers, as far as computing waits for them."""
     offload_s: float
 
     @property
@@ -51,31 +57,44 @@ class StepTime:
 def step_time(shape: Shape, setting: Setting, batch: Batch, rates: Rates) -> StepTime:
     passes, ranks = batch.accumulation, batch.workers
     tokens = batch.micro_batch * setting.sequence_length
+    recomputed = (
+        setting.checkpointing * (setting.checkpointed_layers or shape.layers) / shape.layers
+    )
     # For each weight and token: forward, its input's gradient, its own, and forward again.
-    flops = 2 * (2 + (not setting.lora_rank) + setting.checkpointing) * shape.active_parameters
+    flops = 2 * (2 + (not setting.lora_rank) + recomputed) * shape.active_parameters
     speed = rates.flops * _BEST_UTILISATION * tokens / (tokens + _HALF_SPEED_TOKENS)
     if setting.precision == "fp32" and setting.accelerator == "gpu":
         speed /= _FP32_SLOWER
+    pass_s = tokens * flops / speed
 
-    width = 4 if setting.precision == "fp32" else 2
-    trained = shape.lora_parameters(setting.lora_rank) if setting.lora_rank else shape.parameters
+    width, whole = setting.width_bytes, shape.language_parameters
+    trained = shape.lora_parameters(setting.lora_rank) if setting.lora_rank else whole
+    ring_s = width * (ranks - 1) / ranks / rates.link_bytes_per_s
     # From stage 2 on, gradients are reduced after every micro-batch, and not once a step.
-    reduced = trained * (passes if setting.stage >= 2 else 1)
-    gathered = 2 * passes * shape.parameters if setting.stage == 3 else trained
-    collectives = reduced / setting.reduce_bucket_size
-    collectives += 2 * passes * shape.layers if setting.stage == 3 else 0
-    sent_bytes = (reduced + gathered) * width * (ranks - 1) / ranks
+    reductions = passes if setting.stage >= 2 else 1
+    collectives = reductions * trained / setting.reduce_bucket_size
+    if setting.stage == 3:
+        # The end of the forward pass stays gathered for the way back.
+        again = max(0, whole - setting.max_reuse_distance // 2)
+        again_s = width / rates.pcie_bytes_per_s if setting.hpz_ranks > 1 else ring_s
+        gathered = passes * (whole + again)
+        reduced = trained * (2 if setting.accelerator == "cpu" else 1)  # gloo only all-reduces
+        exchange_s = passes * ((reduced + whole) * ring_s + again * again_s)
+        pass_s *= _STAGE_3_SLOWER
+        collectives += 2 * passes * len(shape.tensors)
+    else:
+        # DeepSpeed all-reduces, which sends twice as much as the reduce-scatter of the paper.
+        reduction_s, gathered = 2 * trained * ring_s, trained
+        hidden_s = min(reduction_s, _HIDING_SHARE * pass_s) * setting.overlaps
+        exchange_s = reductions * (reduction_s - hidden_s) + gathered * ring_s
 
     offload_s = 0.0
     if setting.offload != "none":
         fetched = trained if setting.offload == "optimizer" else gathered
         offload_s = (passes * trained + fetched) * width / ranks / rates.pcie_bytes_per_s
+        offload_s *= 1 if setting.pin_memory else _UNPINNED_SLOWER
         offload_s += trained / ranks / _CPU_ADAM_PARAMETERS_PER_S
     if setting.offload == "nvme":
         swapped_bytes = (trained * _SWAPPED_BYTES + gathered * width) / ranks
         offload_s += swapped_bytes * rates.ranks_per_disk / _NVME_BYTES_PER_S
-    return StepTime(
-        passes * tokens * flops / speed,
-        sent_bytes / rates.link_bytes_per_s + collectives * _COLLECTIVE_S,
-        offload_s,
-    )
+    return StepTime(passes * pass_s, exchange_s + collectives * _COLLECTIVE_S, offload_s)

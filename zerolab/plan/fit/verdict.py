@@ -1,7 +1,8 @@
 """What a run's memory and speed come to: a refusal, or notes."""
 
 from zerolab.lab.problems import RunPath
-from zerolab.models.lock import Model
+from zerolab.lab.stack import SHARED
+from zerolab.models.model import Model
 from zerolab.models.shapes import Shape
 from zerolab.plan.cluster.hardware import Hardware
 from zerolab.plan.findings import Findings
@@ -17,6 +18,9 @@ def judge(
     if not run.contract.run.has_steps:
         what = "was checked as for zerolab's own loop" if run.memory_checked else "was not checked"
         findings.notes.append(path.note(f"this is a script, so its memory {what}."))
+    elif run.checked_at_submission:
+        why = f"only the lab can read {SHARED}" if model.is_on_lab else "the lab names no cards"
+        findings.notes.append(path.note(f"memory is checked at submission, since {why}."))
     elif not run.memory_checked and hardware.is_sound:
         why = "the lab's nodes do not name their cards" if room else "the lab has no quota"
         what = "GPU memory" if choice else "memory"

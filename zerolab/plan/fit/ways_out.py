@@ -62,7 +62,7 @@ def refusal(path: RunPath, run: RunPlan, hardware: Hardware, plan: Planner) -> P
         lines.append(f"without offload, even {least} needs {least.uses['gpu']}")
     ways = [str(way) for way in _Search(path, run, hardware, plan).ways()]
     ways = ways or ["use a smaller model or larger cards"]
-    parking = "" if hardware.is_computer else "park the run with `enabled: false`, or "
+    parking = "park the run with `enabled: false`, or " * path.in_lab_file
     ways.append(f"{parking}overrule this with `check_memory: false`")
     return Problem(str(path), "\n".join(lines), "\nor ".join(ways))
 
@@ -114,7 +114,8 @@ class _Search:
             hardware = replace(self._hardware, lab=lab)
         else:
             hardware = plan_hardware(lab, findings)
-        planned = self._plan(replace(hardware, gpu_limit=self._hardware.gpu_limit), findings)
+        limit, card = self._hardware.gpu_limit, self._hardware.found_card
+        planned = self._plan(replace(hardware, gpu_limit=limit, found_card=card), findings)
         return hardware, None if findings.problems else planned
 
     def _completed(self, way: _Way, nvme: bool = False) -> _Way | None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from zerolab.models.shapes import Shape
 from zerolab.plan.memory.setting import Setting
 from zerolab.plan.memory.states import FP32_BYTES
+from zerolab.plan.memory.traced import TokenBytes, token_bytes
 
 # training/kernels/losses.py has the same two figures.
 _SLICE_LOGITS = {"gpu": 2**26, "cpu": 2**24}
@@ -21,36 +22,63 @@ class Activations:
 
 
 def activations(shape: Shape, setting: Setting) -> Activations:
-    width, hidden = setting.width_bytes, shape.hidden_size
-    layer = layer_bytes_per_token(shape, setting)
-    kept = shape.layers * (width * hidden if setting.checkpointing else layer)
-    # The gradient of the residual stream, and those of the MLP's two factors. Liger writes the
-    # latter over the factors, and needs only that of their product.
-    working = width * (hidden + shape.mlp_size * (1 if _is_fused(shape, setting) else 2))
-    if _scores_bytes(shape, setting):
-        working += 2 * FP32_BYTES * shape.heads * setting.sequence_length
+    each = token_bytes(shape.profile, setting) if shape.profile else _counted(shape, setting)
+    layers = sum(count for count, _, _ in each.kinds)
+    recomputed = (
+        setting.checkpointing * (setting.checkpointed_layers or shape.layers) / shape.layers
+    )
+    adapters = _adapter_bytes(shape, setting) / layers
+    whole = sum(count * (kept + adapters) for count, kept, _ in each.kinds)
+    kept = each.outside + recomputed * layers * each.layer_input + (1 - recomputed) * whole
+    working = max(more + (own + adapters) * setting.checkpointing for _, own, more in each.kinds)
     return Activations(
-        kept_bytes=setting.tokens * (kept + _norm_bytes(shape, setting)),
-        working_bytes=setting.tokens * (working + layer * setting.checkpointing),
+        kept_bytes=int(setting.tokens * kept),
+        working_bytes=int(setting.tokens * working),
         logits_bytes=_logits_bytes(shape, setting),
     )
 
 
+def _counted(shape: Shape, setting: Setting) -> TokenBytes:
+    """For the families that need no tracing."""
+    width, hidden = setting.width_bytes, shape.hidden_size
+    # The gradient of the residual stream, and those of the MLP's two factors. Liger writes the
+    # latter over the factors, and needs only that of their product.
+    working = width * (hidden + shape.mlp_size * (1 if _is_fused(shape, setting) else 2))
+    if _scores_bytes(shape, setting):  # the gradients of the scores, which the MLP's never meet
+        working = max(working, FP32_BYTES * shape.heads * setting.sequence_length)
+    # Each expert's output has a gradient, before and after it is sorted.
+    working = max(working, 2 * width * shape.experts_per_token * hidden)
+    kinds = [(shape.layers, float(layer_bytes_per_token(shape, setting)), float(working))]
+    return TokenBytes(_norm_bytes(shape, setting), width * hidden, kinds)
+
+
 def layer_bytes_per_token(shape: Shape, setting: Setting) -> int:
+    """Without what adapters keep."""
     norms = (4 if shape.style == "gemma2" else 2) * _norm_bytes(shape, setting)
     if shape.style == "gemma2":
         norms -= 2 * setting.width_bytes * shape.hidden_size  # two feed only the residual stream
-    # CUDA keeps a byte for each element that dropout saw, and the CPU a whole factor.
-    mask_bytes = 1 if setting.accelerator == "gpu" else setting.width_bytes
-    dropout = 2 * mask_bytes * shape.hidden_size * shape.dropout
-    adapters = 7 * setting.width_bytes * (setting.lora_rank or 0)  # one for each linear layer
-    return (
-        norms + _attention_bytes(shape, setting) + _mlp_bytes(shape, setting) + dropout + adapters
-    )
+    dropout = 2 * _mask_bytes(setting) * shape.hidden_size * shape.dropout
+    return norms + _attention_bytes(shape, setting) + _mlp_bytes(shape, setting) + dropout
+
+
+def _mask_bytes(setting: Setting) -> int:
+    """CUDA keeps a byte for each element that dropout saw, and the CPU a whole factor."""
+    return 1 if setting.accelerator == "gpu" else setting.width_bytes
+
+
+def _adapter_bytes(shape: Shape, setting: Setting) -> int:
+    """Of all layers, for one token."""
+    if not setting.lora_rank:
+        return 0
+    narrow = shape.layers * len(shape.lora_names) * setting.width_bytes * setting.lora_rank
+    # With dropout each adapter has a mask, and an input of its own. Without, they share some.
+    copies = _mask_bytes(setting) * shape.lora_inputs
+    copies += setting.width_bytes * min(shape.lora_inputs, 4 * shape.layers * shape.hidden_size)
+    return narrow + copies * setting.lora_dropout
 
 
 def _is_fused(shape: Shape, setting: Setting) -> bool:
-    return setting.fused_layers and shape.style not in ("gpt2", "other")
+    return setting.fused_layers and shape.style != "gpt2"
 
 
 def _norm_bytes(shape: Shape, setting: Setting) -> int:
@@ -68,8 +96,12 @@ def _attention_bytes(shape: Shape, setting: Setting) -> int:
     queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
     scores = _scores_bytes(shape, setting)
     is_masked = length >= (shape.sliding_window or length + 1)
-    # Only the kernel without a mask takes grouped keys and values as they are.
-    total = width * 2 * (queries + (queries if is_masked or scores else keys))
+    # On a card, only the flash kernel takes grouped keys and values as they are. It takes no mask.
+    is_grouped = not (is_masked or scores) and (setting.has_flash or setting.accelerator == "cpu")
+    total = width * 2 * (queries + (keys if is_grouped else queries))
+    if setting.accelerator == "gpu" and not (setting.own_loop or setting.has_flash or is_masked):
+        # transformers alone does not repeat them, and so gets torch's plain kernel.
+        total += FP32_BYTES * shape.heads * length * (keys < queries and not scores)
     if scores:
         total += scores * shape.heads * length
         if shape.style == "gpt2":  # torch's plain kernel scales copies of the queries and keys
@@ -101,6 +133,8 @@ def _mlp_bytes(shape: Shape, setting: Setting) -> int:
     tensors = 5 if shape.style == "gpt2" else 3 if _is_fused(shape, setting) else 4
     # Each expert that a token visits gets a copy of it, and gives an output, which is weighted.
     routed = 3 * shape.experts_per_token * shape.hidden_size
+    if shape.experts_per_token and setting.lora_rank:  # frozen, they keep neither of their inputs
+        tensors, routed = tensors - 1, routed * 2 // 3
     return setting.width_bytes * (tensors * shape.mlp_size + routed)
 
 
@@ -110,8 +144,7 @@ def _logits_bytes(shape: Shape, setting: Setting) -> int:
     # keeps a tanh as well.
     each = 3 * FP32_BYTES + width * (shape.style == "gemma2")
     if not setting.fused_loss:
-        # Another architecture may do something to its logits, and then gets no sliced loss.
-        if setting.own_loop and shape.style != "other":
+        if setting.own_loop and (not shape.profile or shape.profile.sliced_loss):
             return _sliced_loss_bytes(shape, setting)
         return each * setting.tokens * shape.vocabulary
     # A slice has about as many logits as the hidden states have elements. The head's gradient is
@@ -124,8 +157,8 @@ def _sliced_loss_bytes(shape: Shape, setting: Setting) -> int:
     """With the plain kernel. Liger's takes no more."""
     width, vocabulary = setting.width_bytes, shape.vocabulary
     logits = min(setting.tokens * vocabulary, max(_SLICE_LOGITS[setting.accelerator], vocabulary))
-    # A slice, its copy in fp32, and the slope of Gemma 2's cap.
-    each = width + FP32_BYTES * ((width < FP32_BYTES) + (shape.style == "gemma2"))
+    # A slice, its copy in fp32, and the slope of a cap such as Gemma 2's.
+    each = width + FP32_BYTES * ((width < FP32_BYTES) + (shape.style in ("gemma2", "traced")))
     # The hidden states of the places that are learned, their gradient, and the head's.
     head = 0 if setting.lora_rank else shape.embedding_parameters
     return each * logits + width * (2 * setting.tokens * shape.hidden_size + head)

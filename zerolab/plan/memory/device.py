@@ -58,6 +58,9 @@ class Device:
         }
         if setting.stage == 3:
             terms["buckets"] = self._bucket_bytes()
+            if setting.hpz_ranks > 1:
+                second = share(self.counts.total, setting.hpz_ranks)
+                terms["second partition"] = setting.width_bytes * second
             # A part of the optimizer that stays on the card keeps its fp32 gradients there.
             terms["gradients"] = (
                 states.gradients_bytes
@@ -194,8 +197,8 @@ class Device:
             moments = {name: add(terms, gathered) for name, terms in moments.items()}
             # DeepSpeed keeps recomputed frozen weights until the module around the checkpoint has
             # gone backward. In the pinned transformers that is the layer. It was the whole model in
-            # the measured runs, and still is for an architecture that checkpoints in its own way.
-            if setting.lora_rank and setting.own_loop and shape.style != "other":
+            # the measured runs.
+            if setting.lora_rank and setting.own_loop:
                 layer = {"gathered layers": width * shape.layer_parameters * setting.checkpointing}
                 moments[BACKWARD_LAYER] = add(moments[BACKWARD_LAYER], layer)
             elif setting.lora_rank:

@@ -91,7 +91,7 @@ def _parameters(buffers: _Buffers, shape: Shape, setting: Setting, counts: Count
     if setting.lora_rank or (setting.pin_parameters and buffers.can_pin):
         name = "weights" if setting.lora_rank else "buffers"
         head = ((shape.embedding_parameters, 1),) * shape.tied  # made before it is tied
-        for tensor, times in _tally(shape.tensors) + head:
+        for tensor, times in (*_tally(shape.tensors), *head, (shape.tower_parameters, 1)):
             buffers.add(name, width * share(tensor, ranks), setting.pin_parameters, times)
 
 

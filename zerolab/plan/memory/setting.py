@@ -31,7 +31,10 @@ class Setting:
     precision: Precision = "bf16"
     accumulation: int = 1
     checkpointing: bool = False
+    checkpointed_layers: int | None = None
+    """With `checkpointing`, how many. None means all."""
     lora_rank: int | None = None
+    lora_dropout: bool = False
     fused_loss: bool = False
     """Liger's cross-entropy, with which the logits never exist whole."""
     fused_layers: bool = False
@@ -44,6 +47,8 @@ class Setting:
     accelerator: Accelerator = "gpu"
     card_bytes: int | None = None
     """The card, if known. DeepSpeed starts stages 1 and 2 in another way on one that is tight."""
+    capability: int = 80
+    """The card's compute capability, times ten."""
 
     optimizer: Optimizer = "torch_fused"
     """`deepspeed` is FusedAdam or DeepSpeedCPUAdam. The two kinds differ only at stage 0."""
@@ -56,6 +61,8 @@ class Setting:
     max_live_parameters: int = 1_000_000_000
     max_reuse_distance: int = 1_000_000_000
     sub_group_size: int = 1_000_000_000
+    hpz_ranks: int = 1
+    """Among how many ranks ZeRO++ keeps a second partition of the weights. 1 means none."""
     pin_memory: bool = True
     """Of `offload_optimizer`."""
     pin_parameters: bool = True
@@ -77,6 +84,10 @@ class Setting:
     def tokens(self) -> int:
         """In one forward pass of one rank."""
         return self.micro_batch * self.sequence_length
+
+    @property
+    def has_flash(self) -> bool:
+        return self.capability >= 80 and self.width_bytes == 2
 
     @property
     def overlaps(self) -> bool:
@@ -118,6 +129,7 @@ class Setting:
         sizes = {
             "reduce_bucket_size": zero.get("reduce_bucket_size"),
             "sub_group_size": zero.get("sub_group_size"),
+            "hpz_ranks": zero.get("zero_hpz_partition_size") or None,
             **{key: zero.get(f"stage3_{key}", zero.get(key)) for key in _STAGE_3_KEYS},
             **{f"nvme_{key}": parameters.get(key) for key in _NVME_KEYS},
             "nvme_optimizer_buffer_count": optimizer.get("buffer_count"),

@@ -46,7 +46,7 @@ def share(count: int, ranks: int) -> int:
 
 def count(shape: Shape, setting: Setting) -> Counts:
     adapters = shape.lora_parameters(setting.lora_rank or 0)
-    trained = adapters or shape.parameters
+    trained = adapters or shape.language_parameters
     shard = share(trained, setting.ranks) if setting.stage else trained
     sub_groups: tuple[int, ...] = (shard,)
     if setting.stage == 3 and shard > setting.sub_group_size:

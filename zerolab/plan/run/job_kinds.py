@@ -5,14 +5,17 @@ from typing import Any
 
 from zerolab.lab.problems import Problem, RunPath
 from zerolab.lab.schema import Run
+from zerolab.models.model import Model
 from zerolab.plan.deepspeed import unsupported_by_loop
 from zerolab.plan.findings import Findings
 from zerolab.plan.run.data import check_data
+from zerolab.plan.run.model_checks import check_model
 from zerolab.training.contract.jobs import Code, Job, Script, Train
 
 
-def check_own_keys(path: RunPath, run: Run, findings: Findings) -> None:
+def check_own_keys(path: RunPath, run: Run, model: Model, findings: Findings) -> None:
     if not run.script:
+        check_model(path, run, model, findings)
         check_data(path, run, findings)
         for key in (key for key in ("args", "workdir", "pip", "launcher") if getattr(run, key)):
             findings.problem(path.key(key), "is for a script", "add `script:`, or remove it")

@@ -1,5 +1,7 @@
 """The ZeRO settings that a run leaves open."""
 
+from dataclasses import replace
+
 from zerolab.lab.problems import RunPath
 from zerolab.lab.schema import Offload, Run
 from zerolab.plan.findings import Findings
@@ -35,3 +37,19 @@ def zero_options(
         if stage in (None, option)
     ]
     return found or [Zero(0, "none", bucket_size)]
+
+
+def tunings(zero: Zero, on_gpus: bool, ranks_per_pod: int) -> list[Zero]:
+    """The ways to run a stage and offload, of which the last takes the least memory.
+
+    `ranks_per_pod` is 1 unless there are several pods, all of that size.
+    """
+    sizes = (False,) if zero.offload == "nvme" else (False, True)
+    pins = (True, False) if on_gpus and zero.offload in ("optimizer", "all") else (False,)
+    is_sharded_on_cards = zero.stage == 3 and zero.offload in ("none", "optimizer")
+    return [
+        replace(zero, lean=lean, overlaps=on_gpus, pinned=pinned, hpz_ranks=ranks)
+        for ranks in dict.fromkeys((ranks_per_pod if is_sharded_on_cards else 1, 1))
+        for lean in sizes
+        for pinned in pins
+    ]

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from zerolab.lab.schema import Offload, Precision, Run
-from zerolab.models.lock import Model
+from zerolab.models.model import Model
 from zerolab.plan.memory import Setting, nvme_buffers
 from zerolab.plan.run.batch import Batch
 from zerolab.training.contract.spec import SCRATCH_PATH
@@ -29,6 +29,11 @@ class Zero:
     bucket_size: int | None = None
     lean: bool = False
     """With small buffers: a little slower, for a run that would not fit otherwise."""
+    overlaps: bool = False
+    """Stages 1 and 2 reduce gradients during the backward pass, as stage 3 always does."""
+    pinned: bool = False
+    hpz_ranks: int = 1
+    """Stage 3 keeps a second partition among so many, so that going backward stays in a pod."""
 
 
 PRESETS = {
@@ -105,6 +110,7 @@ def _zero_block(zero: Zero, hidden_size: int) -> dict[str, Any]:
     if zero.stage in (1, 2):
         size = zero.bucket_size or (_LEAN_BUCKET_ELEMENTS if zero.lean else _BUCKET_ELEMENTS)
         block |= {"reduce_bucket_size": size, "allgather_bucket_size": size}
+        block |= {"overlap_comm": True} if zero.overlaps else {}
     if zero.stage == 3:
         size = zero.bucket_size or hidden_size**2
         block |= {
@@ -114,8 +120,9 @@ def _zero_block(zero: Zero, hidden_size: int) -> dict[str, Any]:
             "stage3_gather_16bit_weights_on_model_save": True,
             # On NVMe, each tensor that stays gathered also holds a pinned buffer.
             **(_LEAN_STAGE_3 if zero.lean or zero.offload == "nvme" else {}),
+            **({"zero_hpz_partition_size": zero.hpz_ranks} if zero.hpz_ranks > 1 else {}),
         }
-    place = {"device": "cpu", "pin_memory": False}
+    place = {"device": "cpu", "pin_memory": zero.pinned}
     if zero.offload == "nvme":
         place |= {"device": "nvme", "nvme_path": SCRATCH_PATH}
     if zero.offload != "none":

@@ -23,11 +23,12 @@ def training_pod(runtime: Runtime, size: Resources, variables: Mapping[str, str]
         "HOME": HOME,
         **variables,
     }
+    resources = size.as_container()
     container = {
         "name": "ray",
         "image": runtime.image,
         "env": [{"name": name, "value": value} for name, value in variables.items()],
-        "resources": size.as_container(),
+        "resources": resources,
         "securityContext": {"allowPrivilegeEscalation": False},
         "volumeMounts": [],
     }
@@ -39,6 +40,9 @@ def training_pod(runtime: Runtime, size: Resources, variables: Mapping[str, str]
         "containers": [container],
         "volumes": [],
     }
+    if size.gpus and runtime.rdma_resource:
+        for amounts in resources.values():
+            amounts[runtime.rdma_resource] = "1"
     if size.gpus and runtime.gpu_class:
         spec["runtimeClassName"] = runtime.gpu_class
     environments = {"persistentVolumeClaim": {"claimName": ENVIRONMENTS_CLAIM, "readOnly": True}}

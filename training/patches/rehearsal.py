@@ -1,0 +1,49 @@
+"""Takes back a backward pass. DeepSpeed can discard gradients only as if they had overflowed."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
+from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
+
+
+@contextlib.contextmanager
+def undone(engine: Any) -> Iterator[None]:
+    """The pass inside has the memory that later ones will have. Its loss must be zero."""
+    moments = _room_for_moments(engine)
+    yield
+    del moments
+    optimizer = engine.optimizer
+    if isinstance(optimizer, DeepSpeedZeroOptimizer | DeepSpeedZeroOptimizer_Stage3):
+        _skip_step(optimizer)
+    optimizer.zero_grad()
+    engine.zero_grad()
+
+
+def _room_for_moments(engine: Any) -> torch.Tensor | None:
+    """Adam makes its two moments at its first step."""
+    is_adam = isinstance(engine.basic_optimizer, torch.optim.Adam)
+    if not is_adam or engine.basic_optimizer.state or engine.zero_use_cpu_optimizer():
+        return None
+    trained = (p for p in engine.module.parameters() if p.requires_grad)
+    count = sum(getattr(p, "ds_numel", p.numel()) for p in trained)
+    ranks = torch.distributed.get_world_size() if engine.zero_optimization_stage() else 1
+    return torch.empty(2, count // ranks, dtype=torch.float32, device=engine.device)
+
+
+def _skip_step(optimizer: Any) -> None:
+    def overflow(*_: object, **__: object) -> None:
+        optimizer.overflow = True
+
+    replaced = {
+        "check_grad_overflow": True,
+        "check_overflow": overflow,
+        "_overflow_check_and_loss_scale_update": overflow,
+        "_update_scale": lambda _: None,
+    }
+    with mock.patch.multiple(optimizer, create=True, **replaced):
+        optimizer.step()
+    optimizer.overflow = False

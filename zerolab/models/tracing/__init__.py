@@ -1,0 +1,1 @@
+"""Profiles a model by running its real class without weights. Needs torch."""
