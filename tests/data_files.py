@@ -4,9 +4,16 @@ import csv
 import io
 import itertools
 import json
+import shutil
+from pathlib import Path
 
+from zerolab.training.contract.data_settings import DataEntry
 from zerolab.training.contract.jobs import Train
+from zerolab.training.contract.results import DataReport
 from zerolab.training.contract.spec import Contract
+from zerolab.training.data.preparation import digest, prepare
+from zerolab.training.data.sampler import Sampler
+from zerolab.training.data.validate import Reading
 
 CHATML = (
     "{{ bos_token }}{% for m in messages %}<|{{ m.role }}|>\n{{ m.content }}<|eot|>\n{% endfor %}"
@@ -14,7 +21,7 @@ CHATML = (
 )
 
 
-def write_tokenizer(folder, template=CHATML):
+def write_tokenizer(folder, template=CHATML, controls=()):
     """A token for each byte. Like Llama's, it puts <s> before a text."""
     import tokenizers
     import transformers
@@ -24,7 +31,7 @@ def write_tokenizer(folder, template=CHATML):
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
     tokenizer.pre_tokenizer = ByteLevel(add_prefix_space=False)
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
-    tokenizer.add_special_tokens(["<s>", "</s>", "<|eot|>", "<|user|>", "<|assistant|>"])
+    tokenizer.add_special_tokens(["<s>", "</s>", "<|eot|>", "<|user|>", "<|assistant|>", *controls])
     tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
         single="<s> $A", special_tokens=[("<s>", 256)]
     )
@@ -47,12 +54,14 @@ def run_spec(**changes):
 def contract_for(folder, data, eval_data=None, resumes=None, **run):
     """Submissions in one parent folder share a cache."""
     eval_data = eval_data and str(eval_data)
+    data = data if isinstance(data, list) else str(data)
+    paths = [entry["path"] for entry in data] if isinstance(data, list) else data
     submission = {
-        "id": folder.name, "folder": str(folder), "data_path": str(data), "model_path": None,
+        "id": folder.name, "folder": str(folder), "data_path": paths, "model_path": None,
         "eval_data_path": eval_data, "cache_folder": str(folder.parent / "cache"),
         "resumes": resumes and str(resumes),
     }  # fmt: skip
-    return Contract(run_spec(data=str(data), eval_data=eval_data, submission=submission, **run), {})
+    return Contract(run_spec(data=data, eval_data=eval_data, submission=submission, **run), {})
 
 
 def chat(*contents):
@@ -85,3 +94,50 @@ def marked(tokenizer, row):
     parts = itertools.groupby(zip(row.ids.tolist(), row.learned, strict=True), lambda t: t[1])
     texts = ((learned, tokenizer.decode([token for token, _ in part])) for learned, part in parts)
     return "".join(f"«{text}»" if learned else text for learned, text in texts)
+
+
+class Bench:
+    """Prepares files in one folder, with `write_tokenizer`'s tokenizer as the model."""
+
+    def __init__(self, folder):
+        self.folder, self.numbers = folder, itertools.count()
+        self.use(CHATML)
+
+    def use(self, template, controls=()):
+        shutil.rmtree(self.folder / "model", ignore_errors=True)
+        self.tokenizer = write_tokenizer(self.folder / "model", template, controls)
+
+    def file(self, content, name="d.jsonl"):
+        content = as_lines(content) if isinstance(content, list) else content
+        file = self.folder / name
+        file.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return file
+
+    def prepare(self, file, global_batch=1000, model_limit=None, **run):
+        self.last = self.folder / f"run-{next(self.numbers)}"
+        contract = contract_for(self.last, file, **run)
+        tokens = prepare(contract, self.folder / "model", model_limit)
+        return Sampler(tokens, contract.run, global_batch), digest(tokens)
+
+    @property
+    def report(self):
+        return DataReport.model_validate_json((self.last / "data.json").read_bytes())
+
+    @property
+    def notes(self):
+        return "\n".join(self.report.notes)
+
+    def texts(self, rows):
+        return sorted(marked(self.tokenizer, row) for row in rows)
+
+    def trained(self, records, template=None, **run):
+        if template:
+            self.use(template)
+        file = records if isinstance(records, Path) else self.file(records)
+        return self.texts(self.prepare(file, **run)[0].batch(1))
+
+
+def read_examples(file, data_format=None, columns=None):
+    """Each with its place, and the `Reading` that has the notes."""
+    reading = Reading(str(file), DataEntry(path=str(file), format=data_format, columns=columns))
+    return list(reading.examples(reading.text_records(file))), reading

@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 SETTINGS = {
     "global_batch": 8,
     "sequence_length": 16,
+    "long_rows": "cut",
     "learning_rate": 0.003,
     "weight_decay": 0.1,
     "seed": 3,

@@ -58,7 +58,7 @@ class Submitted:
 
 def unbroken(lab, steps, run="mortal"):
     stack = yaml.safe_load(lab.stack_file().read_text())["config"]["zerolab:lab"]
-    runs = {"whole": {**stack["runs"][run], "steps": steps, "workers": 2}}
+    runs = {"whole": {**stack["runs"][run], "steps": steps, "workers": 2, "long_rows": "cut"}}
     runs["whole"]["checkpoint_steps"] = steps
     file = lab.stack_file("whole")
     file.write_text(yaml.safe_dump({"config": {"zerolab:lab": {"kubeconfig": "k", "runs": runs}}}))

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Literal
 
 from zerolab.training.contract import checkpoint_files, pausing
-from zerolab.training.contract.folder import CHECKPOINT_FOLDER, LOG_FILE, RESULT_FILE
+from zerolab.training.contract.folder import CHECKPOINT_FOLDER, DATA_FILE, LOG_FILE, RESULT_FILE
 from zerolab.training.contract.jobs import Script, Serve, Train
-from zerolab.training.contract.results import Result
+from zerolab.training.contract.results import DataReport, Result
 from zerolab.training.contract.spec import MOUNT_PATH, Contract
 from zerolab.training.launch import restarts
 from zerolab.training.telemetry import failures, peaks
@@ -44,7 +44,9 @@ def main(contract_folder: Path) -> int:
     ):
         error += f". --resume goes on from step {checkpoint_files.step_of(kept)}"
     status: Literal["failed", "succeeded"] = "failed" if error else "succeeded"
-    result = Result(status=status, error=error or None, export=contract.run.export)
+    counted = folder / DATA_FILE
+    data = DataReport.model_validate_json(counted.read_bytes()) if counted.exists() else None
+    result = Result(status=status, error=error or None, export=contract.run.export, data=data)
     if memory := peaks.merge(contract):
         print(peaks.comparison(memory), flush=True)
     print(f"{result.status}: {result.error}" if result.error else result.status, flush=True)

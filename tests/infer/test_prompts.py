@@ -23,6 +23,8 @@ def read(folder, name, content):
         ("a.csv", '\ufeffid,Prompt,system\r\n7,"é, b",\r\n,,\r\n'),
         ("a.CSV", "id;prompt\n7;é, b\n"),
         ("a.csv", "prompt\né, b\n"),
+        ("a.jsonl", '{"Prompt": "é, b"}'),
+        ("a.tsv", f"id\tmessages\n7\t[{USER}]\n"),
         ("a.tsv", "prompt\tanswer\né, b\tc\n"),
     ],
 )
@@ -37,7 +39,7 @@ def test_every_kind_of_file_gives_the_same_prompt(tmp_path, name, content):
         ("a.txt", "\n", "has no prompts"),
         ("a.txt", "é".encode("utf-16"), "save it as UTF-8"),
         ("a.txt", '{"prompt": "a"}', r"line 1, is JSON.*\*\.jsonl"),
-        ("a.csv", "question\nwhy\n", 'lacks a column; name the columns "prompt"'),
+        ("a.csv", "question\nwhy\n", 'has no known column; name the columns "prompt"'),
         ("a.csv", "id,prompt\n1,a\n2,\n", "line 3, has an empty"),
         ("a.jsonl", '{"prompt": "a"}\n{"question": "a"}', "line 2, has the keys"),
         ("a.jsonl", '{"prompt": 7}\nb', r'(?s)line 1.*not text.*line 2.*like \{"prompt"'),

@@ -67,6 +67,7 @@ def lab():
     write_tiny_model(lab.folder / "tiny")
     write_rows(lab.folder / "rows.jsonl")
     tiny = {"model": "./tiny", "data": "rows.jsonl", "micro_batch": 2, "steps": 4, **SETTINGS}
+    del tiny["long_rows"]  # the release has no such key, and always cuts
     endless = {**tiny, "steps": 10**6, "checkpoint_steps": 10**6, "max_restarts": 0}
     lab.edit({"runs": {"tiny": tiny, "endless": endless}, "users": ["ada"]})
     try:

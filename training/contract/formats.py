@@ -25,12 +25,15 @@ def read_job(text: bytes) -> Job:
 
 
 def _from_format_1(content: dict[str, Any]) -> Job:
-    """Every job had a training run's keys. `script` and `serving` told the other kinds."""
+    """Every job had a training run's keys. `script` and `serving` told the other kinds.
+
+    Long rows were always cut.
+    """
     script = content.get("script")
     kind: type[Job] = Train
     if content.get("serving"):
         kind = Serve
     elif script:
         kind = Script if script.get("path") else Shell
-    keys = {**content, "code": script, "format_version": 2}
+    keys = {**content, "code": script, "long_rows": "cut", "format_version": 2}
     return kind(**{key: value for key, value in keys.items() if key in kind.model_fields})

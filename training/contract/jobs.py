@@ -6,10 +6,11 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import ConfigDict, Field
 
+from zerolab.training.contract.data_settings import Data, DataEntry, data_paths
 from zerolab.training.contract.folder import ADAPTER_FOLDER, MODEL_FOLDER, OUTPUT_FOLDER
 from zerolab.training.contract.records import ModelSource, Peaks, Pods, Record, Submission
 from zerolab.training.contract.serving import SERVE_PORT, Serving
-from zerolab.training.contract.settings import DataFormat, TrainSettings
+from zerolab.training.contract.settings import TrainSettings
 
 Priority = Literal["low", "normal", "high"]
 Launcher = Literal["ray", "deepspeed"]
@@ -33,15 +34,24 @@ class Inputs:
     name: str
     """Of the run whose keys name them."""
     model: ModelSource = NO_MODEL
-    data: str = ""
-    eval_data: str | None = None
-    data_format: DataFormat | None = None
+    data: tuple[DataEntry, ...] = ()
+    eval_data: DataEntry | None = None
     holds_rows: bool = False
-    """Whether zerolab reads the data itself, and so can check it."""
+    """Whether zerolab reads the data itself."""
+    resumes: bool = False
+    """Then the job decides whether the rows are read again."""
+    chat_template: str | None = None
     code: Code | None = None
 
-    def named(self, name: str) -> "Inputs":
-        return replace(self, name=name)
+    def named(self, name: str, resumes: bool = False) -> "Inputs":
+        return replace(self, name=name, resumes=resumes)
+
+    @property
+    def data_names(self) -> str:
+        return ", ".join(
+            entry.path + (f" (weight {entry.weight:g})" if entry.weight != 1 else "")
+            for entry in self.data
+        )
 
 
 class Job(Record):
@@ -95,7 +105,7 @@ class Train(Job, TrainSettings):
 
     kind: Literal["train"] = "train"
     model: ModelSource
-    data: str
+    data: Data
     sequence_length: int
     epochs: int
     gradient_checkpointing: bool = False
@@ -108,9 +118,20 @@ class Train(Job, TrainSettings):
 
     @property
     def inputs(self) -> Inputs:
+        written = [DataEntry(path=self.data)] if isinstance(self.data, str) else self.data
         return Inputs(
-            self.name, self.model, self.data, self.eval_data, self.data_format, holds_rows=True
+            self.name,
+            self.model,
+            tuple(map(self._with_defaults, written)),
+            self._with_defaults(DataEntry(path=self.eval_data)) if self.eval_data else None,
+            holds_rows=True,
+            chat_template=self.chat_template,
         )
+
+    def _with_defaults(self, entry: DataEntry) -> DataEntry:
+        columns = self.columns if entry.columns is None else entry.columns
+        data_format = entry.format or self.data_format
+        return entry.model_copy(update={"columns": columns, "format": data_format})
 
     @property
     def export(self) -> str:
@@ -133,7 +154,9 @@ class Script(Job):
 
     @property
     def inputs(self) -> Inputs:
-        return Inputs(self.name, self.model, self.data, self.eval_data, code=self.code)
+        data = tuple(DataEntry(path=path) for path in data_paths(self.data))
+        evaluated = DataEntry(path=self.eval_data) if self.eval_data else None
+        return Inputs(self.name, self.model, data, evaluated, code=self.code)
 
     @property
     def headline(self) -> dict[str, str]:

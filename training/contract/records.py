@@ -45,15 +45,24 @@ class Peaks(Record):
     host_bytes: int
 
 
+class ChatTemplate(Record):
+    text: str
+    tokens: tuple[str, ...] = ()
+    """The control tokens that it writes, where those are known."""
+
+
 class Submission(Record):
     """One attempt at a run. Paths are as the entrypoint sees them."""
 
     id: str
     folder: str
-    data_path: str
+    data_path: str | tuple[str, ...]
+    """One for each entry, if `data` is a list."""
     model_path: str | None
     """Where the model is, or where a hub model is to be put. None: Hugging Face's own cache."""
     eval_data_path: str | None = None
+    chat_template: ChatTemplate | None = None
+    """What the run's key named, as it was at submission. None also for `chatml`."""
     cache_folder: str | None = None
     """For tokenised data, which submissions share. None: the submission's own folder."""
     resumes: str | None = None
@@ -64,3 +73,7 @@ class Submission(Record):
     script_path: str | None = None
     code_path: str | None = None
     """The script's working folder."""
+
+    @property
+    def data_paths(self) -> tuple[str, ...]:
+        return (self.data_path,) if isinstance(self.data_path, str) else self.data_path

@@ -1,4 +1,4 @@
-"""What a submission leaves behind: memory.json and result.json."""
+"""What a submission leaves behind: data.json, memory.json and result.json."""
 
 from typing import Literal
 
@@ -25,6 +25,40 @@ class Memory(Record):
     ranks: tuple[RankMemory, ...]
 
 
+DROP_REASONS = {
+    "too_long": "longer than sequence_length",
+    "empty": "with no text or no answer",
+    "masked": "marked as not to be learned",
+    "also_trained": "that are also trained on",
+}
+
+
+class RowCounts(Record):
+    """Of the data's own rows. Training may have several for one, if it was split."""
+
+    rows_read: int
+    rows_kept: int
+    dropped: dict[str, int]
+    """By the keys of DROP_REASONS."""
+
+    def __str__(self) -> str:
+        reasons = [f"{count:,} {DROP_REASONS[key]}" for key, count in self.dropped.items()]
+        dropped = f"; dropped {', '.join(reasons)}" if reasons else ""
+        return f"{self.rows_kept:,} of {self.rows_read:,} rows kept{dropped}"
+
+
+class DataReport(RowCounts):
+    """data.json: what became of the run's data."""
+
+    held_out: RowCounts | None = None
+    """Of `eval_data`."""
+    notes: tuple[str, ...] = ()
+
+    def lines(self) -> list[str]:
+        held_out = [f"Held out: {self.held_out}."] if self.held_out else []
+        return [f"Data: {self}.", *held_out, *(f"  {note}" for note in self.notes)]
+
+
 class Result(Record):
     """result.json, which exists once a submission has ended."""
 
@@ -32,3 +66,4 @@ class Result(Record):
     error: str | None = None
     export: str = MODEL_FOLDER
     """The folder to load: the adapter's, if the model was not merged."""
+    data: DataReport | None = None

@@ -1,7 +1,9 @@
 """Whether a run may go on from a checkpoint. Needs no torch, so it is asked before submitting."""
 
+from pathlib import Path
 from typing import Any
 
+from zerolab.training.contract import checkpoint_files
 from zerolab.training.contract.scratch import swaps
 from zerolab.training.contract.spec import TrainContract
 from zerolab.training.errors import RunError
@@ -45,6 +47,28 @@ def check(old: TrainContract, new: TrainContract, written_in: str = "the run") -
         )
 
 
+def _resumed_step(contract: TrainContract) -> int | None:
+    """Of the checkpoint that it goes on from, if that is another submission's."""
+    found = checkpoint_files.newest(checkpoint_files.candidates(contract.submission))
+    is_own = found and found.is_relative_to(Path(contract.submission.folder))
+    return checkpoint_files.step_of(found) if found and not is_own else None
+
+
+def only_exports(contract: TrainContract) -> bool:
+    """Whether the checkpoint has all of the run's steps, so that no data is needed."""
+    return contract.run.steps is not None and contract.run.steps == _resumed_step(contract)
+
+
+def way_to_weights(contract: TrainContract) -> str:
+    """For a refusal of the data. Nothing unless another submission is resumed."""
+    if (step := _resumed_step(contract)) is None:
+        return ""
+    return (
+        f"To get the checkpoint's weights out, resume with steps: {step}, which reads no data "
+        "and exports the model"
+    )
+
+
 def _zero(contract: TrainContract) -> dict[str, Any]:
     block: dict[str, Any] = contract.ds_config.get("zero_optimization", {})
     return block
@@ -64,6 +88,8 @@ def _fixed(contract: TrainContract) -> dict[str, object]:
         "revision": run.model.revision,
         "global_batch": contract.ds_config.get("train_batch_size"),
         "sequence_length": run.sequence_length,
+        "chat_template": run.chat_template,
+        "special_tokens": run.special_tokens,
         "seed": run.seed,
         "eval_fraction": run.eval_fraction,
         "lora.rank": lora and lora.rank,

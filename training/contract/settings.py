@@ -8,6 +8,12 @@ from typing import Annotated, Literal, get_args
 
 from pydantic import BeforeValidator, Field
 
+from zerolab.training.contract.data_settings import (
+    MAX_SPECIAL_TOKENS,
+    ColumnMap,
+    Format,
+    LongRows,
+)
 from zerolab.training.contract.values import (
     SEVERAL,
     Count,
@@ -20,7 +26,6 @@ from zerolab.training.contract.values import (
     switch,
 )
 
-DataFormat = Literal["text", "completion", "alpaca", "chat"]
 MethodName = Literal["sft"]
 Decay = Literal["constant", "linear", "cosine"]
 
@@ -45,8 +50,20 @@ class Lora(Section):
 class TrainSettings(Section):
     method: Annotated[MethodName, one_of(*get_args(MethodName))] = "sft"
     """What is optimised."""
-    data_format: Annotated[DataFormat, one_of(*get_args(DataFormat))] | None = None
-    """How rows are read. Default: by the first row's keys."""
+    data_format: Format | None = None
+    """How rows are read. Default: by the first row's keys, and as `chat` if those are a prompt and
+    an answer and the model has a chat template."""
+    columns: ColumnMap = {}
+    """zerolab's key to the data's column, like `{prompt: question, completion: answer}`. With
+    `null`, the column of that name is not read."""
+    long_rows: Annotated[LongRows, one_of(*get_args(LongRows))] | None = None
+    """What happens to a row over `sequence_length`. Default: plain text is split, and other rows
+    are dropped, up to 5% of them."""
+    chat_template: Text | None = None
+    """`chatml`, a `.jinja` file, or a model whose template is taken. Default: the model's own."""
+    special_tokens: Annotated[list[Text], Field(max_length=MAX_SPECIAL_TOKENS), SEVERAL] = []
+    """Added to the tokenizer and the model. Those of `chatml` or of another model's template are
+    added without this."""
     data_subset: Text | None = None
     """Of a data set on the hub."""
     data_split: Text = "train"

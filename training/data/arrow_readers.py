@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from zerolab.training.data.formats import USED_KEYS, formats_of
+from zerolab.training.data.columns import ColumnNames
 from zerolab.training.data.hub_names import WAY_AROUND_HUB, HubName, split_and_rows
-from zerolab.training.data.readers import Records
+from zerolab.training.data.lines import Records
+from zerolab.training.data.values import BadRowError, Record
 from zerolab.training.errors import RunError
 from zerolab.training.patches.datasets_settings import confined
 
@@ -18,7 +19,7 @@ _BUFFER_BYTES = 2**20
 _HUB_TIMEOUT_S = 30
 
 
-def parquet_records(file: Path) -> Records:
+def parquet_records(file: Path, names: ColumnNames) -> Records:
     """Not through `datasets`, which takes a path for a pattern and reads a row group whole."""
     import pyarrow
     from pyarrow.parquet import ParquetFile
@@ -28,19 +29,23 @@ def parquet_records(file: Path) -> Records:
             file.open("rb") as stream,
             ParquetFile(stream, buffer_size=_BUFFER_BYTES, pre_buffer=False) as table,
         ):
-            columns = _needed(table.schema_arrow.names)
+            columns, unread = _needed(table.schema_arrow.names, names)
             batches = table.iter_batches(_BATCH_ROWS, columns=columns, use_threads=False)
             records = itertools.chain.from_iterable(batch.to_pylist() for batch in batches)
             for number, record in enumerate(records, 1):
-                yield f"row {number}", _without_filling(record)
+                yield f"row {number}", _without_filling(record) | unread
     except (pyarrow.ArrowException, UnicodeDecodeError) as error:
         raise RunError(f"{file} cannot be read as Parquet ({error}); export it again") from None
 
 
-def _needed(columns: list[str]) -> list[str]:
-    """Other columns may be large, or hold images. With no format, all are for the error to name."""
-    known = formats_of(dict.fromkeys(columns))
-    return [name for name in columns if name in USED_KEYS or not known]
+def _needed(columns: list[str], names: ColumnNames) -> tuple[list[str], Record]:
+    """The columns to load, and a stand-in for the others, which may be large or hold images."""
+    try:
+        needed = set(names.of(columns).values()) or set(columns[:1])
+    except BadRowError:  # for the first row to raise again, with its place
+        needed = set(columns)
+    unread = [name for name in columns if name not in needed]
+    return [name for name in columns if name in needed], dict.fromkeys(unread, "not loaded")
 
 
 def _without_filling(value: Any, depth: int = 0) -> Any:
@@ -65,7 +70,12 @@ def hub_commit(name: HubName) -> str:
 
 
 def hub_records(
-    repository: str, commit: str, subset: str | None, split: str | None, scratch: Path
+    repository: str,
+    commit: str,
+    subset: str | None,
+    split: str | None,
+    names: ColumnNames,
+    scratch: Path,
 ) -> Records:
     """Streamed, so only the tokens are kept. Without `split`, the one that is meant for testing."""
     import datasets
@@ -87,10 +97,11 @@ def hub_records(
                 f"name one in data_split, or write eval_data: {repository}:SPLIT"
             )
         table, rows = splits[part[0]], part[1]
-        if table.column_names:
-            table = table.select_columns(_needed(table.column_names))
+        columns, unread = _needed(table.column_names or [], names)
+        if columns:
+            table = table.select_columns(columns)
         for number, record in itertools.islice(enumerate(table, 1), rows.start, rows.stop):
-            yield f"row {number}", _without_filling(record)
+            yield f"row {number}", _without_filling(record) | unread
 
 
 @contextlib.contextmanager

@@ -1,133 +1,121 @@
-"""Finds the assistant's answers in what a chat template writes.
+"""Each answer of a conversation as it would be generated: its prompt, and what must follow.
 
-Few templates mark them, and searching for an answer's text finds it in the question too. Many write
-a turn differently once it is no longer the last. So each answer is swapped for a mark, and what
-changes in the whole conversation's text is the answer.
+Many templates write a turn differently once it is no longer the last, so the text of a whole
+conversation is not what the model meets at inference. The prompt is therefore rendered for each
+answer, as a server does it, and the answer is taken from the conversation that ends with it.
 """
 
-import bisect
 import re
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import dataclass
 
-from zerolab.training.data.formats import BadRowError, Chat, Record
-from zerolab.training.errors import RunError
+from zerolab.training.data.formats import Chat
+from zerolab.training.data.messages import REASONING, split_reasoning
+from zerolab.training.data.template import MARK, Template
+from zerolab.training.data.values import BadRowError, Record, as_json
 
-_MARK = "\U0010fffd"  # of private use, so no template trims or escapes it
-_MARKED = {"role": "assistant", "content": _MARK}
-_ALIKE = 8
-"""The most characters in which two tags, such as <think> and <tool_call>, start alike."""
-
-
-class Template:
-    def __init__(self, tokenizer: Any) -> None:
-        if not tokenizer.chat_template:
-            raise RunError(
-                "the data is chat, and the model has no chat template; use its instruction-tuned "
-                "version, put a chat_template.jinja in its folder, or write prompt and completion"
-            )
-        self._tokenizer = tokenizer
-        controls = sorted(tokenizer.get_added_vocab(), key=len, reverse=True)
-        self._control = re.compile(rf"\s*(?:{'|'.join(map(re.escape, controls)) or '(?!)'})")
-        try:
-            sample = self._render([{"role": "user", "content": "?"}, _MARKED], None)
-        except BadRowError as error:
-            raise RunError(f"even one question with its answer {error}") from None
-        self._last_closing = closing = sample.partition(_MARK)[2]
-        end, control = tokenizer.eos_token, self._control.search(closing)
-        self._closings = [
-            *(["".join(closing.partition(end)[:2])] if end and end in closing else []),
-            closing[: control.end()] if control else closing.rstrip(),
-        ]
-        # Or the model would never learn to stop.
-        self._added_end = "" if control else end or ""
-
-    def text(self, chat: Chat) -> str:
-        text = self._render(chat.messages, chat.tools)
-        return text + self._added_end if chat.messages[-1]["role"] == "assistant" else text
-
-    def answers(self, chat: Chat, text: str) -> Iterator[tuple[int, int]]:
-        """Where each starts and ends in `text`, with the token that ends its turn."""
-        last = len(chat.messages) - 1
-        added = self._added_end if chat.messages[last]["role"] == "assistant" else ""
-        written = text.removesuffix(added)
-        for index in chat.answers:
-            start, end = self._answer(chat, index, written)
-            yield start, len(text) if added and index == last else end
-
-    def _answer(self, chat: Chat, index: int, text: str) -> tuple[int, int]:
-        earlier, (message, *later) = chat.messages[:index], chat.messages[index:]
-        prompt = self._render(earlier, chat.tools, prompting=True) if earlier else None
-        if "tool_calls" in message:
-            return self._call(chat, index, text, prompt or "")
-        before, found, after = self._render([*earlier, _MARKED, *later], chat.tools).partition(
-            _MARK
-        )
-        if not found or _MARK in text:
-            raise _not_found(index)
-        start, end = _shared(before, text), len(text) - _shared(after[::-1], text[::-1])
-        # What the model must write after the prompt, such as <think>, is part of its answer.
-        if prompt and text.startswith(prompt) and self._prompts(earlier, chat, prompt, before):
-            start = min(start, len(prompt))
-        return start, self._end_of_turn(text, end)
-
-    def _end_of_turn(self, text: str, end: int) -> int:
-        for closing in self._closings:
-            if closing and text.startswith(closing, end):
-                return end + len(closing)
-        control = self._control.match(text, end)
-        return control.end() if control else end
-
-    def _prompts(self, earlier: list[Record], chat: Chat, prompt: str, before: str) -> bool:
-        """Whether the prompt has the turn's heading. Some templates ignore the request for it."""
-        return prompt == before or prompt != self._render(earlier, chat.tools)
-
-    def _call(self, chat: Chat, index: int, text: str, prompt: str) -> tuple[int, int]:
-        """A call has no content to swap, and the tool's reply depends on it."""
-        until = self._render(chat.messages[: index + 1], chat.tools)
-        turn = until[_shared(prompt, until) :].removesuffix(self._last_closing)
-        if not all(_function(call) in turn for call in chat.messages[index]["tool_calls"]):
-            raise BadRowError("has tool_calls, which the model's chat template would leave out")
-        closed = not until.endswith(self._last_closing)  # by a token that only calls have
-        start = _shared(prompt, text)
-        # Text at its start, such as empty reasoning, may be there only while the turn is the last.
-        for skipped in (0, *(found.end() for found in re.finditer(r"\s+", turn))):
-            call = turn[skipped:]
-            at = text.rfind(call, max(0, start - _ALIKE), start + len(call))
-            if call.strip() and at >= 0:
-                end = at + len(call)
-                return at, end if closed else self._end_of_turn(text, end)
-        raise _not_found(index)
-
-    def _render(self, messages: list[Record], tools: Any, prompting: bool = False) -> str:
-        try:
-            text: str = self._tokenizer.apply_chat_template(
-                messages, tools=tools, tokenize=False, add_generation_prompt=prompting
-            )
-        except Exception as error:  # a template is a program, and fails as it likes
-            raise BadRowError(f"is refused by the model's chat template: {error}") from None
-        return text
+# A tag is one piece, since two such as <think> and <tool_call> start alike.
+_PIECE = re.compile(r"<[^<>\s]*>|\[[^\[\]\s]*\]|\w+|.", re.DOTALL)
 
 
-def loses_reasoning(chat: Chat, text: str) -> bool:
-    """Templates drop that of earlier answers by design. Some drop the last one's too."""
-    reasoning, found, _ = chat.messages[chat.answers[-1]]["content"].partition("</think>")
-    return bool(found) and reasoning.rpartition("<think>")[2].strip() not in text
+@dataclass(frozen=True)
+class Turn:
+    index: int
+    """Of its message."""
+    prompt: str
+    answer: str
+    """Up to and with the token that ends it."""
+    end: str
+    """That token."""
+    trailing: str
+    """The space that the template writes after it."""
+    is_switched: bool
+    """Whether the prompt has the template's reasoning turned on, against its default."""
 
 
-def _function(call: Any) -> str:
-    function = call.get("function", call) if isinstance(call, dict) else None
-    return str(function.get("name", "")) if isinstance(function, dict) else ""
+def turns(template: Template, chat: Chat) -> Iterator[Turn]:
+    for index in chat.answers:
+        if turn := turn_at(template, chat, index):
+            yield turn
 
 
-def _shared(one: str, other: str) -> int:
-    """How many characters they start with in common."""
-    lengths = range(1, len(one) + 1)
-    return bisect.bisect(lengths, False, key=lambda length: not other.startswith(one[:length]))
-
-
-def _not_found(index: int) -> BadRowError:
-    return BadRowError(
-        f"has an answer, message {index + 1}, that cannot be found in what the model's chat "
-        "template writes; remove it, or write the row as prompt and completion"
+def turn_at(template: Template, chat: Chat, index: int) -> Turn | None:
+    """None for a greeting, for which the template has no prompt."""
+    earlier = chat.messages[:index]
+    reasoning, answer = taken_apart(template, chat.messages[index])
+    thinking = bool(reasoning and template.thinking_switch)
+    try:
+        prompt = template.render(earlier, chat.tools, prompting=True, thinking=thinking)
+    except BadRowError:
+        if any(message["role"] == "user" for message in earlier):
+            raise
+        return None
+    opening, closing = (tag.strip() for tag in template.reasoning_tags or ("", ""))
+    is_open = bool(opening) and prompt.rstrip().endswith(opening)
+    if closing and prompt.rstrip().endswith(closing):  # the conversation has turned it off
+        reasoning = ""
+    shaped = template.with_reasoning(answer, reasoning) if reasoning else None
+    text, is_whole = _after_prompt(template, earlier, shaped or answer, chat, prompt, thinking)
+    if template.reasoning_tags and not shaped and (reasoning or (is_open and not is_whole)):
+        before, after = template.reasoning_tags
+        # In place of any empty reasoning that the template has written.
+        text = re.sub(rf"^\s*({re.escape(opening)})?\s*{re.escape(closing)}\s*", "", text)
+        text = f"{'' if is_open else before}{reasoning}{after}{text}"
+    elif is_open and closing not in text:
+        text = f"\n{closing}\n\n{text}"
+    ending = template.call_ending if "tool_calls" in answer else template.ending
+    end = ending.token
+    # The last one, if the answer itself spells that token.
+    body, found, rest = (
+        text.rpartition(end) if end and end in as_json(answer) else _until(text, end)
     )
+    if not (ending.is_written and found):
+        body, rest = text.rstrip() + ending.lead, ""
+    return Turn(index, prompt, body + end, end, rest if rest.isspace() else "", thinking)
+
+
+def _until(text: str, end: str) -> tuple[str, str, str]:
+    return text.partition(end) if end else (text, "", "")
+
+
+def taken_apart(template: Template, message: Record) -> tuple[str, Record]:
+    """An answer's reasoning, and the answer without it.
+
+    To a model that has no reasoning, a <think> part is text like any other.
+    """
+    answer = {key: value for key, value in message.items() if key != REASONING}
+    if not template.reasoning_tags:
+        return "", answer
+    inline, content = split_reasoning(message["content"])
+    parts = dict.fromkeys(filter(None, (message.get(REASONING, "").strip(), inline)))
+    return "\n\n".join(parts), {**answer, "content": content}
+
+
+def _after_prompt(
+    template: Template,
+    earlier: list[Record],
+    answer: Record,
+    chat: Chat,
+    prompt: str,
+    thinking: bool,
+) -> tuple[str, bool]:
+    """What the template writes for the answer, and whether it has all of the prompt before it."""
+    text = template.render([*earlier, answer], chat.tools, thinking=thinking)
+    if text.startswith(prompt):
+        return text[len(prompt) :], True
+    # The two may differ anywhere, so they are compared only from the end of the last message.
+    marked = [*earlier[:-1], {**earlier[-1], "content": earlier[-1]["content"] + MARK}]
+    asked = template.render(marked, chat.tools, prompting=True, thinking=thinking)
+    answered = template.render([*marked, answer], chat.tools, thinking=thinking)
+    if MARK not in asked or MARK not in answered:
+        raise BadRowError(
+            f"has a message, number {len(earlier)}, that the model's chat template leaves out; "
+            "remove it, or set another chat_template"
+        )
+    heading, text = asked.partition(MARK)[2], answered.partition(MARK)[2]
+    shared = 0
+    for one, other in zip(_PIECE.finditer(heading), _PIECE.finditer(text), strict=False):
+        if one[0] != other[0]:
+            break
+        shared = one.end()
+    return text[shared:], shared == len(heading)

@@ -1,107 +1,179 @@
-"""Turns examples into tokens, and says which of them are learned."""
+"""Turns examples into rows of tokens, says which are learned, and applies `long_rows`."""
 
 import functools
 import itertools
+from collections import Counter
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from zerolab.training.data.chat import Template, loses_reasoning
-from zerolab.training.data.formats import BadRowError, Chat, Example, Pair
+from zerolab.training.contract.jobs import Train
+from zerolab.training.data.conversation_rows import Draft, in_parts, tokenise_chat
+from zerolab.training.data.formats import Chat, Example, Pair
+from zerolab.training.data.left_out import LeftOut
 from zerolab.training.data.token_files import Row
-from zerolab.training.data.validate import Reading, Tally
-from zerolab.training.errors import RunError
+from zerolab.training.data.tokenizer import RunTokenizer
+from zerolab.training.data.validate import Reading
+from zerolab.training.data.values import BadRowError
 
 _BATCH_CHARACTERS = 100_000
 
+Encoded = tuple[str, Iterable[Row]]
+"""An example's place, and its rows."""
+
 
 class Encoder:
-    def __init__(self, tokenizer: Any, sequence_length: int, reading: Reading) -> None:
-        self._tokenizer, self._length, self._reading = tokenizer, sequence_length, reading
-        self.cut = Tally()
-        self.cut_off = Tally()
-        """Dropped, since none of the answer is within `sequence_length`."""
-        self.without_reasoning = Tally()
+    def __init__(self, tokenizer: RunTokenizer, run: Train, reading: Reading) -> None:
+        self._tokenizer, self._reading = tokenizer, reading
+        self._limit, self._long_rows = run.sequence_length, run.long_rows
+        self.lengths: Counter[int] = Counter()
+        """How many examples have each length, before `long_rows` is applied."""
+        self.stops: set[str] = set()
+        """The tokens that have ended an answer."""
+        self.templated_pairs = 0
 
-    def rows(self, examples: Iterable[tuple[str, Example]]) -> Iterator[Row]:
+    def rows(self, examples: Iterable[tuple[str, Example]]) -> Iterator[Encoded]:
         texts: list[tuple[str, str]] = []
         characters = 0
         for place, example in examples:
             if not isinstance(example, str):
-                yield from self._answered(place, example)
+                try:
+                    yield place, self._answered(place, example)
+                except BadRowError as error:
+                    self._reading.fault(place, error)
                 continue
             texts.append((place, example))
             if (characters := characters + len(example)) >= _BATCH_CHARACTERS:
                 yield from self._plain(texts)
                 texts, characters = [], 0
-        if texts:
-            yield from self._plain(texts)
+        yield from self._plain(texts)
 
-    def _plain(self, texts: list[tuple[str, str]]) -> Iterator[Row]:
-        encoded = self._tokenizer([text for _, text in texts], verbose=False)["input_ids"]
-        for (place, _), ids in zip(texts, encoded, strict=True):
-            whole = self._ended(ids)
-            if len(whole) > self._length:
-                self.cut.add(place)
-            kept = np.array(whole[: self._length], np.int32)
-            yield Row(kept, np.arange(len(kept)) > 0)
+    def _plain(self, texts: list[tuple[str, str]]) -> Iterator[Encoded]:
+        tokenizer = self._tokenizer
+        short = [text for _, text in texts if tokenizer.is_short(text)]
+        encoded = iter(tokenizer.encode(short) if short else ())
+        for place, text in texts:
+            if tokenizer.is_short(text):
+                yield place, self._text_rows(place, [ids := next(encoded)], len(ids))
+            elif self._long_rows in (None, "split"):
+                yield place, self._text_rows(place, (ids for ids, _ in tokenizer.windows(text)), 0)
+            else:
+                ids, length = tokenizer.measured(text, self._limit)
+                yield place, self._text_rows(place, [ids], length)
 
-    def _answered(self, place: str, example: Pair | Chat) -> Iterator[Row]:
-        try:
-            ids, learned = (
-                self._pair(example) if isinstance(example, Pair) else self._chat(place, example)
-            )
-        except BadRowError as error:
-            self._reading.fault(place, error)
+    def _text_rows(self, place: str, parts: Iterable[list[int]], length: int) -> Iterator[Row]:
+        if self._long_rows in (None, "split"):
+            yield from self._split(place, parts)
             return
-        learned[:1] = False
-        if not learned[: self._length].any():
-            self.cut_off.add(place)
-            return
-        if len(ids) > self._length:
-            self.cut.add(place)
-        yield Row(np.array(ids[: self._length], np.int32), learned[: self._length])
+        [ids] = parts
+        framed = self._framed(ids)
+        draft = Draft(framed, [True] * len(framed), length + len(framed) - len(ids))
+        yield from self._fitted(place, [draft], draft.length)
 
-    def _pair(self, pair: Pair) -> tuple[list[int], NDArray[np.bool_]]:
-        """As one text: apart, many tokenizers would put a space before the answer."""
-        start = self._tokenizer.bos_token
-        has_start = bool(start) and pair.prompt.startswith(start)
-        ids, spans = self._encode(pair.prompt + pair.answer, special=not has_start)
-        ids = self._ended(ids)
-        in_prompt = itertools.takewhile(lambda end: end <= len(pair.prompt), spans[:, 1])
-        return ids, np.arange(len(ids)) >= sum(1 for _ in in_prompt)
+    def _split(self, place: str, parts: Iterable[list[int]]) -> Iterator[Row]:
+        """A row's first token is never learned, so each starts with the tokenizer's start token,
+        or with the last token of the row before."""
+        start = self._tokenizer.frame[0][: self._limit - 1]
+        waiting: list[int] = []
+        length = 0
+        for part in self._framed_parts(parts):
+            waiting, length = waiting + part, length + len(part)
+            while len(waiting) > self._limit:
+                row, rest = waiting[: self._limit], waiting[self._limit :]
+                yield _row(row, [True] * len(row))
+                waiting = (start or row[-1:]) + rest
+        yield _row(waiting, [True] * len(waiting))
+        self.lengths[length] += 1
+        if length > self._limit:
+            self._reading.note(place, f"split into rows of up to {self._limit} tokens")
 
-    def _chat(self, place: str, chat: Chat) -> tuple[list[int], NDArray[np.bool_]]:
-        text = self._template.text(chat)
-        if loses_reasoning(chat, text):
-            self.without_reasoning.add(place)
-        ids, spans = self._encode(text, special=False)  # the template writes them
-        starts, ends = spans[: self._length].T
-        learned = np.zeros(len(starts), np.bool_)
-        for start, end in self._template.answers(chat, text):
-            if start >= ends.max(initial=0):
-                break
-            learned |= (ends > start) & (starts < end)
-        return ids, learned
+    def _framed_parts(self, parts: Iterable[list[int]]) -> Iterator[list[int]]:
+        part: list[int] = []
+        for number, part in enumerate(parts):
+            yield part if number else self._start_before(part) + part
+        yield self._end_after(part)
+
+    def _start_before(self, ids: list[int]) -> list[int]:
+        start = self._tokenizer.frame[0]
+        return [] if ids[: len(start)] == start else start
+
+    def _end_after(self, ids: list[int]) -> list[int]:
+        end = self._tokenizer.frame[1]
+        return [] if ids[-1:] == end[-1:] else end
+
+    def _framed(self, ids: list[int]) -> list[int]:
+        return self._start_before(ids) + ids + self._end_after(ids)
+
+    def _answered(self, place: str, example: Pair | Chat) -> list[Row]:
+        if isinstance(example, Chat):
+            return self._chat(place, example)
+        if example.as_chat and self._tokenizer.inner.chat_template:
+            if not self._tokenizer.template.is_applied_to(example.prompt):
+                self.templated_pairs += 1
+                return self._chat(place, example.as_chat)
+            self._reading.note(place, "taken as written, since they hold the template's tokens")
+        if example.has_reasoning:
+            self._reading.note(place, "with reasoning, which is left out without a chat template")
+        draft = self._pair(example)
+        return self._fitted(place, [draft], draft.length)
+
+    def _pair(self, pair: Pair) -> Draft:
+        """As one text, so that a space at the prompt's end may join the answer's first word."""
+        prompt, prompt_length = self._tokenizer.measured(pair.prompt, self._limit)
+        ids, length = self._tokenizer.measured(pair.prompt + pair.answer, self._limit)
+        shared = sum(1 for _ in itertools.takewhile(bool, map(int.__eq__, prompt, ids)))
+        framed = self._framed(ids)
+        unlearned = len(self._start_before(ids)) + shared
+        if prompt_length > self._limit:
+            unlearned = len(framed)
+        learned = [at >= unlearned for at in range(len(framed))]
+        return Draft(framed, learned, length + len(framed) - len(ids))
+
+    def _chat(self, place: str, chat: Chat) -> list[Row]:
+        if self._long_rows == "split":
+            parts = list(in_parts(self._tokenizer, chat, self._limit))
+        else:
+            parts = [(chat, tokenise_chat(self._tokenizer, chat, self._limit))]
+        if not parts[0][1].turns:
+            self._reading.dropped["empty"].add(place)
+            return []
+        drafts = [draft for _, found in parts for draft in found.drafts]
+        rows = self._fitted(place, drafts, max(found.length for _, found in parts))
+        notes = set()
+        for part, found in parts if rows else ():
+            # What follows an overflow is counted as cut.
+            kept = part.messages if found.overflow is None else part.messages[: found.overflow + 1]
+            notes |= self._left_out.parts(Chat(kept, part.answers, part.tools), found.turns)
+            self.stops.update(turn.end for turn in found.turns)
+            if any(turn.is_switched for turn in found.turns):
+                switch = self._tokenizer.template.thinking_switch
+                notes.add(f"prompted with {switch}=true, which their reasoning needs at inference")
+            if found.drafts[1:]:
+                notes.add("split between answers, since the template rewrites earlier turns")
+        if rows and parts[1:]:
+            notes.add(f"split between questions into rows of up to {self._limit} tokens")
+        for note in sorted(notes):
+            self._reading.note(place, note)
+        return rows
 
     @functools.cached_property
-    def _template(self) -> Template:
-        return Template(self._tokenizer)
+    def _left_out(self) -> LeftOut:
+        return LeftOut(self._tokenizer.template)
 
-    def _encode(self, text: str, special: bool) -> tuple[list[int], NDArray[np.int64]]:
-        """The tokens, and the characters at which each starts and ends."""
-        if not self._tokenizer.is_fast:
-            raise RunError(
-                "the model's tokenizer cannot say where in a text its tokens are, which a loss on "
-                "the answers needs; give the model a tokenizer.json, or write the rows as text"
-            )
-        found = self._tokenizer(
-            text, add_special_tokens=special, return_offsets_mapping=True, verbose=False
-        )
-        return found["input_ids"], np.array(found["offset_mapping"], np.int64).reshape(-1, 2)
+    def _fitted(self, place: str, drafts: list[Draft], length: int) -> list[Row]:
+        self.lengths[length] += 1
+        rows = [_row(draft.ids[: self._limit], draft.learned[: self._limit]) for draft in drafts]
+        if length <= self._limit:
+            return rows
+        rows = [row for row in rows if row.learned.any() and self._long_rows == "cut"]
+        if rows:
+            self._reading.note(place, f"cut at {self._limit} tokens")
+        else:
+            self._reading.dropped["too_long"].add(place)
+        return rows
 
-    def _ended(self, ids: list[int]) -> list[int]:
-        end = self._tokenizer.eos_token_id
-        return ids if end is None or ids[-1:] == [end] else [*ids, end]
+
+def _row(ids: list[int], learned: list[bool]) -> Row:
+    mask = np.array(learned, np.bool_)
+    mask[:1] = False
+    return Row(np.array(ids, np.int32), mask)

@@ -1,12 +1,27 @@
-"""What a row of data means: a text, a prompt with its answer, or a conversation."""
+"""What a row of data means: a text, a prompt with its answer, or a conversation.
 
-import json
+Rows come here under zerolab's keys. Each reader says which of them it has read.
+"""
+
 from dataclasses import dataclass
 from typing import Any
 
-from zerolab.training.contract.settings import DataFormat
-
-Record = dict[str, Any]
+from zerolab.training.contract.data_settings import FLAG_KEYS, DataFormat
+from zerolab.training.data.messages import REASONING, link_calls, message_of, tool_of
+from zerolab.training.data.values import (
+    BadRowError,
+    EmptyRowError,
+    MaskedRowError,
+    Record,
+    as_json,
+    as_text,
+    is_filled,
+    lacks,
+    list_at,
+    parsed,
+    shown,
+    truth_of,
+)
 
 # In the order in which they are tried. `text` is first, since it has always won over other keys.
 KEYS: tuple[tuple[DataFormat, tuple[str, ...]], ...] = (
@@ -16,33 +31,16 @@ KEYS: tuple[tuple[DataFormat, tuple[str, ...]], ...] = (
     ("completion", ("prompt", "completion")),
     ("alpaca", ("instruction", "output")),
 )
-USED_KEYS = {"input", "system", "history", "tools", *(key for _, keys in KEYS for key in keys)}
 WANTED = (
     '"text", "messages", "conversations", "prompt" and "completion", or "instruction" and "output"'
 )
 
-_ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")}
-_ROLES |= {"human": "user", "gpt": "assistant"}
 # Stanford Alpaca's wording, which models tuned on this format expect to the letter.
 _ALPACA = (
     "Below is an instruction that describes a task{}. "
     "Write a response that appropriately completes the request."
 )
 _ALPACA_INPUT = ", paired with an input that provides further context"
-
-
-class BadRowError(Exception):
-    """Its message follows the row's place: "line 3, has no ..."."""
-
-
-class EmptyRowError(BadRowError):
-    """Well formed, with nothing to learn from. Public data sets often have a few."""
-
-
-@dataclass(frozen=True)
-class Pair:
-    prompt: str
-    answer: str
 
 
 @dataclass(frozen=True)
@@ -53,7 +51,48 @@ class Chat:
     tools: list[Record] | None = None
 
 
+@dataclass(frozen=True)
+class Pair:
+    prompt: str
+    answer: str
+    as_chat: Chat | None = None
+    """What a model with a chat template gets in its place, unless the format was given."""
+    has_reasoning: bool = False
+    """Only `as_chat` has a place for it."""
+
+
 Example = str | Pair | Chat
+
+
+class Fields:
+    """A row, which keeps track of the keys that are read."""
+
+    def __init__(self, record: Record) -> None:
+        self.record = record
+        self.read = set(FLAG_KEYS)
+
+    def get(self, key: str) -> Any:
+        self.read.add(key)
+        return self.record.get(key)
+
+    def list(self, key: str) -> list[Any]:
+        self.read.add(key)
+        return list_at(self.record, key)
+
+    def text(self, key: str, needed: bool = False) -> str:
+        if needed and key not in self.record:
+            raise lacks(self.record, f'"{key}"')
+        value = self.get(key)
+        if key == "context" and isinstance(value, list) and all(isinstance(v, str) for v in value):
+            value = "\n\n".join(value)  # passages
+        if (text := as_text(value)) is None or (key == "text" and text and text != value):
+            raise BadRowError(f'has {shown(value)} as its "{key}"; give it text, in quotes')
+        if needed and not is_filled(text):
+            raise EmptyRowError(f'has {shown(value)} as its "{key}"')
+        return text if is_filled(text) else ""
+
+    def context(self) -> str:
+        return _paragraphs(self.text("input"), self.text("context"))
 
 
 def formats_of(record: Record) -> list[DataFormat]:
@@ -63,168 +102,175 @@ def formats_of(record: Record) -> list[DataFormat]:
     return [name for name, _ in filled or named]
 
 
-def example_of(record: Record, data_format: DataFormat | None) -> Example:
-    if data_format is None:
-        raise _lacks(record, WANTED)
-    example = _READERS[data_format](record)
+def example_of(row: Fields, data_format: DataFormat, is_given: bool) -> Example:
+    """`is_given` says whether the run names the format, which settles what would be unclear."""
+    _check_flags(row.record, data_format)
+    if data_format == "text":
+        example: Example = _text(row, is_given)
+    elif data_format == "chat" or _needs_a_template(row, data_format, is_given):
+        example = _chat(row, data_format)
+    else:
+        prompt, answer = _alpaca(row) if data_format == "alpaca" else _completion(row)
+        as_chat = None if is_given else _chat(row, data_format)
+        example = Pair(prompt, answer, as_chat, bool(row.text("reasoning")))
     try:
-        (example if isinstance(example, str) else _json(vars(example))).encode()
+        as_json([value for key, value in row.record.items() if key in row.read]).encode()
     except UnicodeEncodeError:
         raise BadRowError("has half of a character (a lone \\ud escape); remove it") from None
     return example
 
 
-def _lacks(record: Record, wanted: str) -> BadRowError:
-    keys = [str(key)[:40] for key in list(record)[:12]]
-    return BadRowError(f"has the keys {keys} but no {wanted}; rename a key, or add it")
+def refuse_preferences(record: Record) -> None:
+    if found := [key for key in ("chosen", "rejected") if is_filled(record.get(key))]:
+        raise BadRowError(
+            f'has "{found[0]}", so it is preference data, which method: sft cannot learn from; '
+            "to learn the chosen answers alone, set columns: {completion: chosen}, or "
+            "{messages: chosen} if that is the whole conversation"
+        )
 
 
-def _json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str)
+def _check_flags(record: Record, data_format: DataFormat) -> None:
+    flags = {key: record[key] for key in FLAG_KEYS if is_filled(record.get(key))}
+    for key, value in flags.items():
+        # Beside a text, a label is its class.
+        if truth_of(key, value) is None or (key, data_format) == ("label", "text"):
+            raise BadRowError(
+                f'has {shown(value)} as its "{key}", and it is unclear whether the row is to be '
+                'learned; say that with "train": true or false, or ignore the column with '
+                f"columns: {{{key}: null}}"
+            )
+    if not all(truth_of(key, value) for key, value in flags.items()):
+        raise MaskedRowError
 
 
-def _shown(value: object) -> str:
-    return _json(value)[:40].encode(errors="backslashreplace").decode()
+def _paragraphs(*parts: str) -> str:
+    return "\n\n".join(filter(None, parts))
 
 
-def _string(record: Record, key: str, needed: bool = True) -> str:
-    if needed and key not in record:
-        raise _lacks(record, f'"{key}"')
-    value = record.get(key)
-    if type(value) is int and key != "text":  # such as the answer to a sum
-        return str(value)
-    if not isinstance(value, str | None):
-        raise BadRowError(f'has {_shown(value)} as its "{key}"; give it text, in quotes')
-    if value and value.strip():
-        return value
-    if needed:
-        raise EmptyRowError(f'has {_shown(value)} as its "{key}"')
-    return ""
+def _text(row: Fields, is_given: bool) -> str:
+    text = row.text("text", needed=True)
+    for key in () if is_given else ("completion", "output", "messages", "conversations"):
+        if (answer := _last_answer(row.record.get(key))) and answer not in text:
+            raise BadRowError(
+                f'has "text", and an answer, {shown(answer)}, that is not part of it; to learn '
+                "that, set columns: {prompt: text} or {text: null}, and else data_format: text"
+            )
+    return text
 
 
-def _parsed(value: Any, name: str) -> Any:
-    """A cell of a table holds its list or object as JSON."""
-    if not isinstance(value, str):
-        return value
+def _last_answer(value: Any) -> str:
     try:
-        return json.loads(value) if value.strip() else None
-    except (ValueError, RecursionError):
-        raise BadRowError(f"has {_shown(value)} as {name}, which is not JSON") from None
+        turns = parsed(value, "")
+        value = message_of(turns[-1], 0)[0]["content"] if isinstance(turns, list) else value
+    except (BadRowError, IndexError):
+        pass  # it is no conversation
+    return (as_text(value) or "").strip()
 
 
-def _list(record: Record, key: str) -> list[Any]:
-    value = _parsed(record.get(key), f'its "{key}"')
-    if not isinstance(value, list | None):
-        raise BadRowError(f'has {_shown(value)} as its "{key}"; give it a list')
-    return value or []
+def _needs_a_template(row: Fields, data_format: DataFormat, is_given: bool) -> bool:
+    keys = ("prompt", "completion")
+    if data_format == "completion" and any(_turns_in(row.record.get(key)) for key in keys):
+        return True
+    found = next((key for key in ("history", "tools") if row.list(key)), None)
+    if found and is_given:
+        raise BadRowError(
+            f'has "{found}", which {data_format} has no place for; set data_format: chat'
+        )
+    return bool(found)
 
 
-def _text(record: Record) -> str:
-    return _string(record, "text")
+def _completion(row: Fields) -> tuple[str, str]:
+    prompt, answer = row.text("prompt", needed=True), row.text("completion", needed=True)
+    before = _paragraphs(row.text("instruction"), row.context())
+    return _paragraphs(row.text("system"), before, prompt), answer
 
 
-def _completion(record: Record) -> Pair | Chat:
-    if isinstance(record.get("prompt"), list):
-        return _chat(record)
-    return Pair(_string(record, "prompt"), _string(record, "completion"))
-
-
-def _alpaca(record: Record) -> Pair:
-    instruction, answer = _string(record, "instruction"), _string(record, "output")
-    if _list(record, "history"):
-        raise BadRowError('has a "history", which Alpaca\'s prompt lacks; set data_format: chat')
-    context = _string(record, "input", needed=False)
-    parts = [
-        _string(record, "system", needed=False) or _ALPACA.format(_ALPACA_INPUT if context else ""),
+def _alpaca(row: Fields) -> tuple[str, str]:
+    instruction, answer = row.text("instruction", needed=True), row.text("output", needed=True)
+    context = row.context()
+    prompt = _paragraphs(
+        row.text("system") or _ALPACA.format(_ALPACA_INPUT if context else ""),
         f"### Instruction:\n{instruction}",
-        *([f"### Input:\n{context}"] if context else []),
+        context and f"### Input:\n{context}",
         "### Response:\n",
-    ]
-    return Pair("\n\n".join(parts), answer)
+    )
+    return prompt, answer
 
 
-def _chat(record: Record) -> Chat:
-    context, turns = _turns(record)
-    system = _string(record, "system", needed=False)
-    messages = [_message(turn, number) for number, turn in enumerate([*context, *turns], 1)]
-    first = len(context)
-    if system and messages and messages[0]["role"] != "system":
-        messages, first = [{"role": "system", "content": system}, *messages], first + 1
-    answers = [
+def _chat(row: Fields, data_format: DataFormat) -> Chat:
+    context, turns = _turns(row, data_format)
+    read = [message_of(turn, number) for number, turn in enumerate([*context, *turns], 1)]
+    messages = [message for message, _ in read]
+    filled = [
         index
-        for index, message in enumerate(messages)
-        if index >= first
-        and message["role"] == "assistant"
-        and message.get("weight") != 0
-        and (message["content"].strip() or message.get("tool_calls"))
+        for index, message in enumerate(messages[len(context) :], len(context))
+        if message["role"] == "assistant"
+        and (is_filled(message["content"]) or "tool_calls" in message)
     ]
-    if any(message["role"] == "user" and not message["content"].strip() for message in messages):
+    if any(m["role"] == "user" and not is_filled(m["content"]) for m in messages):
         raise EmptyRowError("has an empty question")
-    if not answers:
+    if not filled:
         raise EmptyRowError("has no answer from the assistant")
-    tools = [_parsed(tool, "a tool") for tool in _list(record, "tools")]
-    return Chat(messages, answers, tools or None)
+    if not (answers := [index for index in filled if read[index][1]]):
+        raise MaskedRowError
+    if REASONING not in messages[filled[-1]] and (reasoning := row.text("reasoning")):
+        messages[filled[-1]][REASONING] = reasoning
+    system = {"role": "system", "content": row.text("system")}
+    if system["content"] and messages[0] != system:
+        messages, answers = [system, *messages], [index + 1 for index in answers]
+    link_calls(messages)
+    return Chat(messages, answers, [tool_of(tool) for tool in row.list("tools")] or None)
 
 
-def _turns(record: Record) -> tuple[list[Any], list[Any]]:
+def _turns(row: Fields, data_format: DataFormat) -> tuple[list[Any], list[Any]]:
     """Those that are only context, and the others."""
-    if keys := [key for key in ("messages", "conversations") if key in record]:
-        return [], next(filter(None, (_list(record, key) for key in keys)), [])
-    if isinstance(record.get("prompt"), list) and "completion" in record:
-        answer = record["completion"]
-        turns = answer if isinstance(answer, list) else [{"role": "assistant", "content": answer}]
-        return record["prompt"], turns
-    if "prompt" in record:
-        pairs = [[_string(record, "prompt"), _string(record, "completion")]]
-    elif "instruction" in record:
-        question = filter(None, [_string(record, "instruction"), _string(record, "input", False)])
-        pairs = [*_list(record, "history"), ["\n\n".join(question), _string(record, "output")]]
+    record = row.record
+    keys = [key for key in ("messages", "conversations") if key in record]
+    if keys and data_format == "chat":
+        turns = next(filter(None, map(row.list, keys)), [])
+        is_open = turns and message_of(turns[-1], len(turns))[0]["role"] != "assistant"
+        if is_open and is_filled(record.get("completion")):
+            return turns, _answer_turns(row, "completion")
+        return [], turns
+    is_alpaca = data_format == "alpaca" or "completion" not in record
+    if is_alpaca and "instruction" in record:
+        question, answer_key = _paragraphs(row.text("instruction", True), row.context()), "output"
+    elif "prompt" not in record:
+        raise lacks(record, '"messages"')
+    elif context := _turns_in(row.get("prompt")):
+        return context, _answer_turns(row, "completion")
     else:
-        raise _lacks(record, '"messages"')
-    if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+        parts = row.text("instruction"), row.text("prompt", needed=True), row.context()
+        question, answer_key = _paragraphs(*parts), "completion"
+    asked = [*_history(row), {"role": "user", "content": question}]
+    answer = _answer_turns(row, answer_key)
+    # Preference data sets repeat the question in their answers' lists.
+    return [], answer if answer[0] == asked[0] else [*asked, *answer]
+
+
+def _turns_in(value: Any) -> list[Any]:
+    """Nothing if it is text. A table's cell has a list of messages as JSON."""
+    if isinstance(value, str) and value.startswith("[{"):
+        try:
+            turns = _turns_in(parsed(value, ""))
+            return turns if all(message_of(turn, 0) for turn in turns) else []
+        except BadRowError:
+            return []
+    return value if isinstance(value, list) else [value] if isinstance(value, dict) else []
+
+
+def _answer_turns(row: Fields, key: str) -> list[Any]:
+    return _turns_in(row.get(key)) or [{"role": "assistant", "content": row.text(key, needed=True)}]
+
+
+def _history(row: Fields) -> list[Any]:
+    history = row.list("history")
+    if all(isinstance(turn, dict) for turn in history):
+        return history
+    if not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         raise BadRowError('has a "history" that is not a list of [question, answer] pairs')
-    return [], [
+    return [
         {"role": role, "content": content}
-        for pair in pairs
+        for pair in history
         for role, content in zip(("user", "assistant"), pair, strict=True)
     ]
-
-
-def _message(turn: Any, number: int) -> Record:
-    name = f"message {number}"
-    if isinstance(turn, str) and turn.startswith("{"):  # how `datasets` saves unlike messages
-        turn = _parsed(turn, name)
-    shape = 'write it like {"role": "user", "content": "..."}'
-    if not isinstance(turn, dict) or not {"content", "value", "tool_calls"} & turn.keys():
-        raise BadRowError(f"has {_shown(turn)} as {name}; {shape}")
-    message = {key: value for key, value in turn.items() if value is not None}
-    written = message.pop("role", message.pop("from", None))
-    if not (role := _ROLES.get(str(written).strip().lower())):
-        raise BadRowError(
-            f"has {_shown(written)} as the role of {name}; use system, user, assistant or tool"
-        )
-    content = message.pop("content", message.pop("value", ""))
-    if isinstance(content, list) and all(_is_text_part(part) for part in content):
-        content = "".join(part["text"] for part in content)
-    if type(content) not in (str, int):
-        raise BadRowError(f"has {_shown(content)} as the content of {name}; give it only text")
-    if calls := [_tool_call(call, name) for call in _list(message, "tool_calls")]:
-        message["tool_calls"] = calls
-    else:
-        message.pop("tool_calls", None)
-    return {"role": role, "content": str(content), **message}
-
-
-def _is_text_part(part: object) -> bool:
-    return isinstance(part, dict) and isinstance(part.get("text"), str)
-
-
-def _tool_call(call: Any, name: str) -> Any:
-    """OpenAI's files have the arguments as a string of JSON, which templates would quote again."""
-    if not isinstance(call, dict) or not isinstance(function := call.get("function"), dict):
-        return call
-    arguments = _parsed(function.get("arguments"), f"the arguments of a call in {name}")
-    return {**call, "function": {**function, "arguments": arguments or {}}}
-
-
-_READERS = {"text": _text, "completion": _completion, "alpaca": _alpaca, "chat": _chat}

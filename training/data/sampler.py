@@ -10,41 +10,52 @@ import numpy as np
 from numpy.typing import NDArray
 
 from zerolab.training.contract.jobs import Train
-from zerolab.training.data.preparation import Prepared, held_out_count
+from zerolab.training.data.held_out import Division, shuffled
+from zerolab.training.data.prepared import Prepared
 from zerolab.training.data.token_files import Row as Row
 from zerolab.training.data.token_files import Rows
-
-
-def _shuffled(count: int, seed: Any) -> NDArray[Any]:
-    """numpy's `permutation`, in half the memory or less."""
-    order = np.arange(count, dtype=np.min_scalar_type(count))
-    np.random.default_rng(seed).shuffle(order)
-    return order
 
 
 class Sampler:
     """The order depends on the seed, and never on how a batch is split over ranks."""
 
     def __init__(self, folder: Path, run: Train, global_batch: int) -> None:
-        prepared = Prepared.read(folder)
-        trained = prepared.trained
-        self._rows = Rows(trained)
+        prepared, division = Prepared.read(folder), Division.read(folder)
+        self._rows = Rows(prepared.trained, division.trained)
         self.held_out: Sequence[Row] = ()
         if prepared.evaluated:
-            self.held_out = Rows(prepared.evaluated)
-        elif held := held_out_count(len(self._rows), run):
-            # A stream of its own, apart from each epoch's.
-            order = _shuffled(len(self._rows), np.random.SeedSequence(run.seed, spawn_key=[0]))
-            self.held_out = Rows(trained, np.sort(order[:held]))
-            self._rows = Rows(trained, np.sort(order[held:]))
-        count = len(self._rows)
-        self._batch = global_batch
-        self._end = run.steps * global_batch if run.steps else run.epochs * count
+            self.held_out = Rows([prepared.evaluated], division.held_out)
+        elif division.held_out is not None:
+            self.held_out = Rows(prepared.trained, division.held_out)
+        self._seed, self._batch = run.seed, global_batch
+        self._counts = self._rows.counts()
+        # How many of each entry's rows an epoch has.
+        self._shares = [
+            count and max(1, round(count * entry.weight))
+            for count, entry in zip(self._counts, run.inputs.data, strict=False)
+        ]
+        self._epoch = sum(self._shares)
+        self._end = run.steps * global_batch if run.steps else run.epochs * self._epoch
         self.steps: int = math.ceil(self._end / global_batch)
-        self._order = functools.lru_cache(2)(lambda epoch: _shuffled(count, [run.seed, epoch]))
+        self._order = functools.lru_cache(2)(self._order_of)
 
     def batch(self, step: int) -> list[Row]:
         """Steps count from 1. Only the last one of a run by epochs can be short."""
         positions = range((step - 1) * self._batch, min(step * self._batch, self._end))
-        in_epochs = (divmod(position, len(self._rows)) for position in positions)
+        in_epochs = (divmod(position, self._epoch) for position in positions)
         return [self._rows[int(self._order(epoch)[index])] for epoch, index in in_epochs]
+
+    def _order_of(self, epoch: int) -> NDArray[Any]:
+        order = shuffled(self._epoch, [self._seed, epoch])
+        if self._shares == self._counts:
+            return order
+        # Each epoch goes on in an entry where the last one stopped, so all rows get their turn.
+        parts, first = [], 0
+        for count, share in zip(self._counts, self._shares, strict=True):
+            if count:
+                cycle = shuffled(count, np.random.SeedSequence(self._seed, spawn_key=[1]))
+                taken = cycle[np.arange(epoch * share, (epoch + 1) * share) % count]
+                parts.append(first + taken.astype(np.min_scalar_type(len(self._rows))))
+            first += count
+        chosen: NDArray[Any] = np.concatenate(parts)[order]
+        return chosen

@@ -1,7 +1,9 @@
 """Tokenised rows on disk, and the cache in which submissions share them."""
 
+import bisect
 import contextlib
 import hashlib
+import itertools
 import os
 import shutil
 import tempfile
@@ -16,10 +18,14 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
+from zerolab.training.contract.results import RowCounts
+
 # int32s. A token that is not learned is written as ~id, but for a row's first, which never is.
 _TOKENS = "tokens"
 # int64s: where each row starts, and where the last one ends.
 _OFFSETS = "offsets"
+# uint64s: for each row, a hash of its example's first row. The lowest bit says whether it is that.
+_KEYS = "keys"
 _SUMMARY = "summary.json"
 _DRAFT = ".partial-"
 _ABANDONED_S = 24 * 3600
@@ -37,9 +43,15 @@ class Summary(BaseModel):
     tokens: int = 0
     learned: int = 0
     digest: str = ""
-    cut: int = 0
     remarks: list[str] = []
-    """For the log of every submission that uses these rows."""
+    """For every submission that uses these rows."""
+    counts: RowCounts | None = None
+    lengths: dict[int, int] = {}
+    """How many examples have each length, before `long_rows` is applied."""
+    controls: list[int] | None = None
+    """The control tokens that the rows have."""
+    stops: list[int] = []
+    """The tokens that end their answers."""
 
     def write(self, folder: Path) -> None:
         with (folder / _SUMMARY).open("w", encoding="utf-8") as stream:
@@ -51,23 +63,53 @@ class Summary(BaseModel):
         return cls.model_validate_json((folder / _SUMMARY).read_bytes())
 
 
-def write_rows(rows: Iterable[Row], folder: Path) -> Summary:
+def write_rows(
+    examples: Iterable[Iterable[Row]], folder: Path, controls: Sequence[int] = ()
+) -> Summary:
+    """Takes the rows of each example. The summary says which of `controls` they have."""
     count = total = learned = 0
-    digest = hashlib.sha256()
-    with (folder / _TOKENS).open("wb") as tokens, (folder / _OFFSETS).open("wb") as offsets:
+    digest, unseen = hashlib.sha256(), set(controls)
+    with contextlib.ExitStack() as stack:
+        streams = tokens, offsets, keys = [
+            stack.enter_context((folder / name).open("wb")) for name in (_TOKENS, _OFFSETS, _KEYS)
+        ]
         offsets.write(bytes(8))
-        for row in rows:
-            stored = np.where(row.learned, row.ids, ~row.ids).astype("<i4")
-            stored[:1] = row.ids[:1]
-            count, total = count + 1, total + len(stored)
-            learned += int(np.count_nonzero(row.learned))
-            data, end = stored.tobytes(), total.to_bytes(8, "little")
-            tokens.write(data)
-            offsets.write(end)
-            digest.update(end + data)
-        _flush(tokens)
-        _flush(offsets)
-    return Summary(rows=count, tokens=total, learned=learned, digest=digest.hexdigest())
+        for rows in examples:
+            key = None
+            for row in rows:
+                stored = np.where(row.learned, row.ids, ~row.ids).astype("<i4")
+                stored[:1] = row.ids[:1]
+                count, total = count + 1, total + len(stored)
+                learned += int(np.count_nonzero(row.learned))
+                unseen.difference_update(row.ids.tolist())
+                data, end = stored.tobytes(), total.to_bytes(8, "little")
+                is_first = key is None
+                key = key or int.from_bytes(hashlib.sha256(row.ids.tobytes()).digest()[:8]) & ~1
+                tokens.write(data)
+                offsets.write(end)
+                keys.write((key | is_first).to_bytes(8, "little"))
+                digest.update(end + data)
+        for stream in streams:
+            _flush(stream)
+    seen = sorted(set(controls) - unseen)
+    return Summary(
+        rows=count, tokens=total, learned=learned, digest=digest.hexdigest(), controls=seen
+    )
+
+
+def has_keys(entry: Path) -> bool:
+    return (entry / _KEYS).exists()
+
+
+def read_keys(entry: Path) -> NDArray[np.uint64]:
+    """For each row, what identifies its example. In an entry of 0.1.0, every row is its own."""
+    if not has_keys(entry):
+        return np.arange(Summary.read(entry).rows, dtype=np.uint64)
+    return np.fromfile(entry / _KEYS, np.uint64) >> np.uint64(1)
+
+
+def first_rows(entry: Path) -> NDArray[np.bool_]:
+    return np.array(np.fromfile(entry / _KEYS, np.uint64) & 1, np.bool_)
 
 
 def _flush(stream: Any) -> None:
@@ -78,15 +120,23 @@ def _flush(stream: Any) -> None:
 class Rows(Sequence[Row]):
     """Read when asked for. A mapped file would add each page that is read to resident memory."""
 
-    def __init__(self, folder: Path, chosen: NDArray[Any] | None = None) -> None:
-        self._folder, self._chosen = folder, chosen
-        self._tokens, self._offsets = self._open(_TOKENS), self._open(_OFFSETS)
-        self._count = os.fstat(self._offsets).st_size // 8 - 1 if chosen is None else len(chosen)
+    def __init__(self, entries: Sequence[Path], chosen: NDArray[Any] | None = None) -> None:
+        """`chosen` is sorted, and counts through all the entries."""
+        self._entries, self._chosen = entries, chosen
+        self._files = [(self._open(e / _TOKENS), self._open(e / _OFFSETS)) for e in entries]
+        sizes = (os.fstat(offsets).st_size // 8 - 1 for _, offsets in self._files)
+        self._starts = [0, *itertools.accumulate(sizes)]
+        self._count = self._starts[-1] if chosen is None else len(chosen)
 
-    def _open(self, name: str) -> int:
-        descriptor = os.open(self._folder / name, os.O_RDONLY)
+    def _open(self, file: Path) -> int:
+        descriptor = os.open(file, os.O_RDONLY)
         weakref.finalize(self, os.close, descriptor)
         return descriptor
+
+    def counts(self) -> list[int]:
+        """How many rows come from each entry."""
+        starts = self._starts if self._chosen is None else self._chosen.searchsorted(self._starts)
+        return [int(count) for count in np.diff(starts)]
 
     def __len__(self) -> int:
         return self._count
@@ -100,8 +150,10 @@ class Rows(Sequence[Row]):
             return [self[each] for each in range(self._count)[index]]
         place = range(self._count)[index]
         place = place if self._chosen is None else int(self._chosen[place])
-        start, end = np.frombuffer(os.pread(self._offsets, 16, 8 * place), "<i8").tolist()
-        data = os.pread(self._tokens, 4 * (end - start), 4 * start)
+        entry = bisect.bisect(self._starts, place) - 1
+        (tokens, offsets), place = self._files[entry], place - self._starts[entry]
+        start, end = np.frombuffer(os.pread(offsets, 16, 8 * place), "<i8").tolist()
+        data = os.pread(tokens, 4 * (end - start), 4 * start)
         stored = np.frombuffer(data, "<i4", end - start)
         learned = stored >= 0
         ids = np.where(learned, stored, ~stored)
@@ -114,7 +166,7 @@ def cached(entry: Path, fill: Callable[[Path], None]) -> bool:
 
     It appears only when whole. Jobs that race each do the work: a lock would outlive a dead node.
     """
-    if _is_whole(entry):
+    if is_whole(entry):
         return True
     entry.parent.mkdir(parents=True, exist_ok=True)
     _remove_abandoned(entry.parent)
@@ -123,18 +175,18 @@ def cached(entry: Path, fill: Callable[[Path], None]) -> bool:
     ) as work:
         (draft := Path(work, "new")).mkdir()
         fill(draft)
-        if entry.exists() and not _is_whole(entry):
+        if entry.exists() and not is_whole(entry):
             with contextlib.suppress(FileNotFoundError):
                 entry.rename(Path(work, "damaged"))
         try:
             draft.rename(entry)
         except OSError:
-            if not _is_whole(entry):  # or another job was quicker
+            if not is_whole(entry):  # or another job was quicker
                 raise
     return False
 
 
-def _is_whole(entry: Path) -> bool:
+def is_whole(entry: Path) -> bool:
     try:
         summary = Summary.read(entry)
         sizes = [(entry / name).stat().st_size for name in (_TOKENS, _OFFSETS)]

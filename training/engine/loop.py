@@ -16,6 +16,7 @@ from deepspeed.runtime.config import DeepSpeedConfig
 from zerolab.training.contract import scratch
 from zerolab.training.contract.folder import ADAPTER_FOLDER, MODEL_FOLDER
 from zerolab.training.contract.spec import TrainContract
+from zerolab.training.contract.vocabulary import Vocabulary
 from zerolab.training.data.sampler import Sampler
 from zerolab.training.engine import fast_paths, optimizers
 from zerolab.training.engine.checkpoints import Checkpoints, Due
@@ -25,6 +26,7 @@ from zerolab.training.kernels.checks import note
 from zerolab.training.methods import METHODS
 from zerolab.training.model.export import export_adapter, export_model
 from zerolab.training.model.loading import load_model
+from zerolab.training.model.vocabulary import ExportedVocabulary
 from zerolab.training.patches import deepspeed_start, swap_io
 from zerolab.training.telemetry import peaks
 from zerolab.training.telemetry.metrics import Metrics, Step
@@ -62,7 +64,8 @@ def _train(
     run, folder = contract.run, Path(contract.submission.folder)
     sampler = Sampler(tokens, run, DeepSpeedConfig(contract.ds_config).train_batch_size)
     checkpoints = Checkpoints(contract, sampler.steps)
-    engine = _engine(contract, source, sampler.steps)
+    vocabulary = Vocabulary.read(tokens)
+    engine = _engine(contract, source, vocabulary, sampler.steps)
     memory.step = done = checkpoints.restore(engine)
     held = sum(getattr(p, "ds_tensor", p).numel() for p in engine.module.parameters())
     print(
@@ -112,17 +115,18 @@ def _train(
     if contract.submission.trial:
         return
     tokenizer = source if source.is_dir() else source.parent
+    exported = ExportedVocabulary(engine.module, vocabulary)
     if run.lora:
-        export_adapter(engine.module, folder / ADAPTER_FOLDER, tokenizer)
+        export_adapter(engine.module, folder / ADAPTER_FOLDER, tokenizer, exported.add_to_adapter)
     if not run.lora or run.lora.merge:
-        export_model(engine.module, tokenizer, folder / MODEL_FOLDER)
+        export_model(engine.module, tokenizer, folder / MODEL_FOLDER, exported.add_to_model)
 
 
-def _engine(contract: TrainContract, source: Path, steps: int) -> Any:
+def _engine(contract: TrainContract, source: Path, vocabulary: Vocabulary, steps: int) -> Any:
     optimizer, scheduler = optimizers.factories(contract, steps)
     swap_io.install()
     torch.manual_seed(contract.run.seed)
-    model = load_model(contract, source)
+    model = load_model(contract, source, vocabulary)
     # DeepSpeed saves elastic checkpoints of torch's optimizers, and then cannot load them.
     zero = {**contract.ds_config.get("zero_optimization", {})}
     zero.pop("elastic_checkpoint", None)

@@ -10,6 +10,7 @@ from torch.nn.functional import cross_entropy
 from zerolab.training.engine.batching import MicroBatch
 from zerolab.training.kernels import attention
 from zerolab.training.kernels.losses import SlicedLoss
+from zerolab.training.model.token_rows import added_logits
 from zerolab.training.patches.private_names import attention_implementation
 
 
@@ -65,7 +66,8 @@ class Objective:
         if targets is None:
             return self._project(hidden)
         assert self.sliced
-        return self.sliced(hidden, self.head.weight, self.head.bias, targets, scale)
+        added = added_logits(self.head, hidden)
+        return self.sliced(hidden, self.head.weight, self.head.bias, targets, scale, added)
 
 
 @contextlib.contextmanager

@@ -51,6 +51,14 @@ def liger_kernel(logits: torch.Tensor, targets: torch.Tensor, cap: float | None)
 
 
 @dataclass(frozen=True)
+class AddedLogits:
+    """What is added to a few tokens' logits, at each position."""
+
+    tokens: torch.Tensor
+    values: torch.Tensor
+
+
+@dataclass(frozen=True)
 class SlicedLoss:
     cap: float | None = None
     kernel: Kernel = plain_kernel
@@ -62,18 +70,20 @@ class SlicedLoss:
         bias: torch.Tensor | None,
         targets: torch.Tensor,
         scale: float = 1.0,
+        added: AddedLogits | None = None,
     ) -> torch.Tensor:
         """Summed over `targets`. `scale` is about what the backward pass will multiply it by.
 
         Gradients are kept at that scale. In fp16, their plain sum could overflow however far the
         loss scale were lowered.
         """
+        tokens, values = (added.tokens, added.values) if added else (None, None)
         wanted = [
             torch.is_grad_enabled() and tensor is not None and tensor.requires_grad
-            for tensor in (hidden, weight, bias)
+            for tensor in (hidden, weight, bias, values)
         ]
         apply: Callable[..., torch.Tensor] = _Sliced.apply
-        return apply(hidden, weight, bias, targets, scale, wanted, self)
+        return apply(hidden, weight, bias, values, tokens, targets, scale, wanted, self)
 
     def slice_rows(self, weight: torch.Tensor) -> int:
         logits = GPU_SLICE_LOGITS if weight.is_cuda else CPU_SLICE_LOGITS
@@ -90,15 +100,17 @@ class _Sliced(torch.autograd.Function):
         hidden: torch.Tensor,
         weight: torch.Tensor,
         bias: Any,
+        added: Any,
+        added_tokens: Any,
         targets: torch.Tensor,
         scale: float,
         wanted: list[bool],
         loss: SlicedLoss,
     ) -> torch.Tensor:
         ctx.scale = scale
-        ctx.gradients = of_hidden, of_weight, of_bias = [
+        ctx.gradients = of_hidden, of_weight, of_bias, of_added = [
             torch.zeros_like(tensor) if is_wanted else None
-            for tensor, is_wanted in zip((hidden, weight, bias), wanted, strict=True)
+            for tensor, is_wanted in zip((hidden, weight, bias, added), wanted, strict=True)
         ]
         total, size = hidden.new_zeros((), dtype=torch.float32), loss.slice_rows(weight)
         room = hidden.new_empty(min(size, len(hidden)), len(weight))
@@ -107,6 +119,8 @@ class _Sliced(torch.autograd.Function):
             logits = torch.mm(hidden[part], weight.T, out=room[: len(targets[part])])
             if bias is not None:
                 logits += bias
+            if added is not None:
+                logits.index_add_(1, added_tokens, added[part])
             total += loss.kernel(logits, targets[part], loss.cap)
             if of_hidden is not None:
                 of_hidden[part].addmm_(logits, weight, alpha=scale)
@@ -114,6 +128,8 @@ class _Sliced(torch.autograd.Function):
                 of_weight.addmm_(logits.T, hidden[part], alpha=scale)
             if of_bias is not None:
                 of_bias += logits.sum(0, dtype=torch.float32) * scale
+            if of_added is not None:
+                of_added[part] = logits.index_select(1, added_tokens) * scale
         return total
 
     @staticmethod
@@ -121,4 +137,4 @@ class _Sliced(torch.autograd.Function):
         # Given away, so that autograd need not copy the head's.
         gradients, ctx.gradients = ctx.gradients, None
         factor = outer[0] / ctx.scale
-        return *(each if each is None else each.mul_(factor) for each in gradients), *[None] * 4
+        return *(each if each is None else each.mul_(factor) for each in gradients), *[None] * 5

@@ -69,7 +69,7 @@ def _variables(contract: Contract[Script], model: Path | None, workdir: Path) ->
         "ZEROLAB_CONFIG": MOUNT_PATH if run.pods else folder / CONTRACT_FOLDER,
         "ZEROLAB_WORKERS": run.workers,
         "ZEROLAB_MODEL": model,
-        "ZEROLAB_DATA": submission.data_path,
+        "ZEROLAB_DATA": submission.data_paths[0],
         "ZEROLAB_EVAL_DATA": submission.eval_data_path,
         "PYTHONUNBUFFERED": 1,
     }

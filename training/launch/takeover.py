@@ -13,7 +13,7 @@ from zerolab.training.contract.folder import (
     METRICS_FILE,
 )
 from zerolab.training.contract.jobs import Train
-from zerolab.training.contract.resume_rules import OR_AFRESH, check
+from zerolab.training.contract.resume_rules import OR_AFRESH, check, only_exports, way_to_weights
 from zerolab.training.contract.spec import Contract, TrainContract
 from zerolab.training.errors import RunError
 from zerolab.training.model import download
@@ -47,12 +47,18 @@ def take_over(contract: TrainContract, source: Path, data_digest: str) -> None:
 def _compare(contract: TrainContract, origin: Path, inputs: dict[str, str]) -> None:
     run = contract.run
     recorded = json.loads((origin / INPUTS_FILE).read_bytes())
-    for key, name in ("model", run.model.name), ("data", run.data):
-        if recorded[key] != inputs[key]:
-            raise RunError(
-                f"{key}: {name} is not what {origin.name} was trained with; put back the {key} "
-                f"that it had, {OR_AFRESH}"
-            )
+    if recorded["model"] != inputs["model"]:
+        raise RunError(
+            f"model: {run.model.name} is not what {origin.name} was trained with; put back the "
+            f"model that it had, {OR_AFRESH}"
+        )
+    if recorded["data"] != inputs["data"] and not only_exports(contract):
+        message = (
+            f"data: {run.inputs.data_names} is not what {origin.name} was trained with, or its "
+            "token files are gone and it now gives other rows; put back the data and the keys "
+            f"that it had, {OR_AFRESH}"
+        )
+        raise RunError(". ".join(filter(None, [message, way_to_weights(contract)])))
 
 
 def _copy_steps(source: Path, target: Path, done: int) -> None:

@@ -49,6 +49,6 @@ def _prepare(contract: TrainContract) -> tuple[Path, Path]:
         raise RunError(
             f"{run.model.name} takes {limit} tokens; set sequence_length to at most that"
         )
-    tokens = preparation.prepare(contract, source)
+    tokens = preparation.prepare(contract, source, limit)
     takeover.take_over(contract, source, preparation.digest(tokens))
     return source, tokens

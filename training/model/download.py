@@ -8,7 +8,7 @@ from pathlib import Path
 from zerolab.training.contract.records import ModelSource, Submission
 from zerolab.training.errors import RunError
 
-_SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken")
+SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken")
 _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
 
 
@@ -16,7 +16,7 @@ def needed_files(names: Iterable[str]) -> list[str]:
     """What training needs among the files of a model."""
     names = sorted(name for name in names if "/" not in name)
     formats = ([name for name in names if fnmatch(name, pattern)] for pattern in _WEIGHTS)
-    small = [name for name in names if any(fnmatch(name, pattern) for pattern in _SMALL_FILES)]
+    small = [name for name in names if any(fnmatch(name, pattern) for pattern in SMALL_FILES)]
     return small + next(filter(None, formats), [])
 
 
@@ -37,7 +37,7 @@ def download(model: ModelSource, folder: Path | None = None) -> Path:
 
     try:
         for weights in _WEIGHTS:
-            if any((found := fetch([*_SMALL_FILES, weights])).glob(weights)):
+            if any((found := fetch([*SMALL_FILES, weights])).glob(weights)):
                 return found
     except Exception as error:  # the hub's client passes on the errors of its HTTP library
         raise RunError(f"could not download {model.name}: {error}") from None

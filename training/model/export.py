@@ -2,7 +2,7 @@
 
 import contextlib
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +13,13 @@ from transformers import AutoConfig, AutoTokenizer
 from zerolab.training.errors import RunError
 from zerolab.training.model import weights
 
+Finish = Callable[[Path], None]
+"""Adds to an export's folder, before that appears under its name."""
 
-def export_model(model: Any, tokenizer_folder: Path, folder: Path) -> None:
+
+def export_model(
+    model: Any, tokenizer_folder: Path, folder: Path, finish: Finish | None = None
+) -> None:
     """A plain transformers model, with any adapters merged into its weights."""
     plain = model.get_base_model() if hasattr(model, "peft_config") else model
     adapted = {
@@ -30,7 +35,7 @@ def export_model(model: Any, tokenizer_folder: Path, folder: Path) -> None:
         weight = _gathered(tensors[name])
         return _sound(name, _merged(weight, adapted[name]) if name in adapted else weight)
 
-    with _draft_of(folder, sum(map(weights.elements, tensors.values()))) as draft:
+    with _draft_of(folder, sum(map(weights.elements, tensors.values())), finish) as draft:
         weights.write(plain, tensors, whole, draft)
         if _first():
             plain.config.dtype = plain.dtype
@@ -41,12 +46,14 @@ def export_model(model: Any, tokenizer_folder: Path, folder: Path) -> None:
             _copy_tokenizer(tokenizer_folder, draft)
 
 
-def export_adapter(model: Any, folder: Path, tokenizer_folder: Path | None = None) -> None:
+def export_adapter(
+    model: Any, folder: Path, tokenizer_folder: Path | None = None, finish: Finish | None = None
+) -> None:
     """In PEFT's format."""
     import peft
 
     trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
-    with _draft_of(folder, sum(map(weights.elements, trained.values()))) as draft:
+    with _draft_of(folder, sum(map(weights.elements, trained.values())), finish) as draft:
         gathered = {name: _sound(name, _gathered(parameter)) for name, parameter in trained.items()}
         if _first():
             # Left to decide, PEFT asks the hub whether the vocabulary has changed.
@@ -92,7 +99,7 @@ def _merged(weight: torch.Tensor | None, layer: Any) -> torch.Tensor | None:
 
 
 @contextlib.contextmanager
-def _draft_of(folder: Path, parameters: int) -> Iterator[Path]:
+def _draft_of(folder: Path, parameters: int, finish: Finish | None) -> Iterator[Path]:
     """`folder` appears only when it is whole."""
     draft = folder.with_name(f".partial-{folder.name}")
     if _first():
@@ -102,4 +109,6 @@ def _draft_of(folder: Path, parameters: int) -> Iterator[Path]:
     yield draft
     if _first():
         weights.check(draft, parameters)
+        if finish:
+            finish(draft)
         draft.rename(folder)

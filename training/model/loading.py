@@ -16,12 +16,14 @@ from transformers import (
 from transformers.integrations import HfDeepSpeedConfig
 
 from zerolab.training.contract.spec import TrainContract
+from zerolab.training.contract.vocabulary import UNCHANGED, Vocabulary
 from zerolab.training.errors import RunError
 from zerolab.training.model import weights
 from zerolab.training.model.adapters import with_adapters
+from zerolab.training.model.vocabulary import add_tokens, train_new_rows
 
 
-def load_model(contract: TrainContract, source: Path) -> Any:
+def load_model(contract: TrainContract, source: Path, vocabulary: Vocabulary = UNCHANGED) -> Any:
     """`source` is a model's folder, or a config.json for random weights."""
     run, config = contract.run, contract.ds_config
     half = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -40,6 +42,7 @@ def load_model(contract: TrainContract, source: Path) -> Any:
         model = _pretrained(source, dtype, device)
     if sharding.is_zero3() and not all(hasattr(p, "ds_tensor") for p in model.parameters()):
         raise RunError("transformers did not load this model sharded; use zero: {stage: 2}")
+    add_tokens(model, vocabulary)
     if run.gradient_checkpointing:
         if not model.supports_gradient_checkpointing:
             raise RunError(f"{run.model.name} does not support gradient checkpointing; turn it off")
@@ -48,6 +51,7 @@ def load_model(contract: TrainContract, source: Path) -> Any:
     if run.lora:
         torch.manual_seed(run.seed)  # the same adapters, whatever loading has drawn
         model = with_adapters(model, run.lora, run.model.name)
+        train_new_rows(model, vocabulary)
     return model.train()
 
 

@@ -1,12 +1,14 @@
 """Loads an export, and puts the server together around it."""
 
 import asyncio
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
 from zerolab.training.contract.serving import Serving
+from zerolab.training.serve.adapters import with_adapter
 from zerolab.training.serve.answers import Answerer
 from zerolab.training.serve.engine import Engine, start_engine
 from zerolab.training.serve.routes import Routes
@@ -20,11 +22,10 @@ def _load(settings: Serving, device: str) -> tuple[Any, Any]:
     model = transformers.AutoModelForCausalLM.from_pretrained(
         settings.model_path, dtype=_DTYPES[settings.precision], device_map=device
     )
+    tokenizer = transformers.AutoTokenizer.from_pretrained(settings.model_path)
     if settings.adapter_path:
-        import peft  # takes seconds
-
-        model = peft.PeftModel.from_pretrained(model, settings.adapter_path).merge_and_unload()
-    return model.eval(), transformers.AutoTokenizer.from_pretrained(settings.model_path)
+        model, tokenizer = with_adapter(model, tokenizer, Path(settings.adapter_path))
+    return model.eval(), tokenizer
 
 
 async def open_server(settings: Serving, device: str) -> tuple[Routes, Engine]:

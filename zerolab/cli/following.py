@@ -36,7 +36,7 @@ def start_and_follow(
     """`origin` is the run or the submission to resume."""
     target = planned.target
     print_notes(planned.notes)
-    resumes = find_resumed(planned, origin)
+    planned, resumes = find_resumed(planned, origin)
     with transfer_progress() as progress:
         ref = planned.start(progress, resumes)
     if target.lab is None:
@@ -52,15 +52,19 @@ def print_notes(notes: list[str]) -> None:
         err.print(f"Note: {note}")
 
 
-def find_resumed(planned: "PlannedRun", origin: str | None) -> "Ref | None":
+def find_resumed(planned: "PlannedRun", origin: str | None) -> "tuple[PlannedRun, Ref | None]":
+    """Also returns the run with the settings that it takes over."""
     from zerolab.jobs.resume import find_origin
 
     if not origin:
-        return None
+        return planned, None
+    written = planned.run.request.run.model_fields_set
     with planned.target.open() as backend:
-        found = find_origin(backend, planned.run.contract, origin, planned.written_in)
+        found = find_origin(backend, planned.run.contract, origin, planned.written_in, written)
     err.print(f"Resuming {found.ref.run} {found.ref.id} after step {found.step}.")
-    return found.ref
+    if kept := [f"{key}: {value}" for key, value in found.settings.items()]:
+        err.print(f"It keeps {' and '.join(kept)}.")
+    return planned.with_settings(found.settings), found.ref
 
 
 def _watch_here(ref: "Ref") -> "State":
@@ -95,6 +99,8 @@ def conclude(state: "State", lab: str | None, as_json: bool, detach: bool = Fals
     elif state.status == "succeeded":
         if state.last:
             out.print(f"Succeeded{steps}, with loss {report['loss'] or 0:.4f}.")
+            if state.data:
+                out.print(f"Data: {state.data}.")
             out.print(f"Model: {report['model_path']}\nMetrics: {report['metrics_path']}")
         else:
             out.print(f"Succeeded.\nOutput: {report['model_path']}")
@@ -116,12 +122,15 @@ def show(states: Iterable["State"], seen: "list[State] | None" = None) -> None:
     from rich import progress
 
     columns = (progress.BarColumn(), progress.TextColumn("{task.description}", markup=False))
-    shown, printed = "", 0.0
+    shown, printed, has_shown_data = "", 0.0, False
     with progress.Progress(*columns, console=err, disable=not err.is_terminal) as bar:
         task = bar.add_task("", total=None)
         for state in states:
             if seen:
                 seen[0] = state
+            if state.data and not has_shown_data:
+                err.print("\n".join(state.data.lines()))
+                has_shown_data = True
             last, text = state.last, "" if state.ended else state.message
             if state.status == "running" and not (last or text):
                 text = "the script is running; `zerolab logs --follow` shows what it prints"

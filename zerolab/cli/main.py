@@ -16,6 +16,7 @@ _COMMANDS = {
     "plan": "plan.plan",
     "doctor": "doctor.doctor",
     "verify": "verify.verify",
+    "data": "data.data",
     "train": "train.train",
     "access": "access.access",
     "submit": "submit.submit",
@@ -40,7 +41,7 @@ _COMMANDS = {
 # A member, who has one lab, need not name it to these.
 _FOR_MEMBERS = (
     *("status", "logs", "report", "stop", "dashboard", "train", "shell", "serve"),
-    *("put", "get", "ls", "checkpoints", "bench"),
+    *("put", "get", "ls", "checkpoints", "bench", "data"),
 )
 # Each group's help, and its functions in the module of its name.
 _GROUPS = {

@@ -101,6 +101,14 @@ EMPTY_PLAN: dict[str, object] = {
 _EMPTY: dict[str, dict[str, object]] = {
     "plan": EMPTY_PLAN,
     "check_config": {"ds_config": None, "notes": []},
+    "data": {
+        "notes": [],
+        "rows_read": 0,
+        "rows_kept": 0,
+        "dropped": {},
+        "lengths": dict.fromkeys(("p50", "p99", "max")),
+        "samples": [],
+    },
     "doctor": {"checks": []},
     "verify": {"checks": []},
     "drift": {"stacks": {}},

@@ -60,8 +60,9 @@ def submit(
 
     print_notes(planned.notes)
     with target.open() as backend:
-        find_resumed(planned, origin)
-        inputs.check(backend.files, planned.file, planned.run.contract.run.inputs)
+        planned, resumes = find_resumed(planned, origin)
+        run = planned.run.contract.run
+        inputs.check(backend.files, planned.file, run.inputs.named(run.name, bool(resumes)))
     if as_json:
         runs = {target.run: run_json(planned.run)}
         print_json({"ok": True, "problems": [], "notes": planned.notes, "runs": runs})

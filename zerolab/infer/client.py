@@ -16,7 +16,7 @@ from zerolab.infer.endpoint import Endpoint, api_key, base_url
 from zerolab.infer.prompts import Prompt, read_prompts
 from zerolab.infer.results import Result, Results, open_results, request_ids
 from zerolab.infer.summary import Prices, Summary, summarise
-from zerolab.training.data.formats import Record
+from zerolab.training.data.values import Record
 
 Prompts = str | os.PathLike[str] | Iterable[str | Record]
 """A file, or the prompts themselves."""

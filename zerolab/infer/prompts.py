@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import logging
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,15 +10,19 @@ from typing import Any
 
 from zerolab.errors import UsageError
 from zerolab.training.contract.spec import JSON_LINES_SUFFIXES
-from zerolab.training.data.formats import BadRowError, Record
-from zerolab.training.data.readers import Columns, Records, read_records
+from zerolab.training.data.columns import plain_name
+from zerolab.training.data.lines import Records
+from zerolab.training.data.readers import TABLE_SUFFIXES, read_records
+from zerolab.training.data.tables import Columns
+from zerolab.training.data.values import BadRowError, Record, is_filled, parsed
 
 MAX_PROMPTS = 1_000_000
 MAX_FILE_BYTES = 2**28
 _FAULTS_SHOWN = 5
 _KEYS = ("prompt", "messages", "system")
-_COLUMNS = Columns(lambda names: "prompt" in names, _KEYS, '"prompt" and, if wanted, "system"')
-_WITH_KEYS = (".csv", ".tsv", *JSON_LINES_SUFFIXES)
+_WITH_KEYS = (*TABLE_SUFFIXES, *JSON_LINES_SUFFIXES)
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -54,21 +59,31 @@ def _of_file(file: Path) -> Records:
     if (size := file.stat().st_size) > MAX_FILE_BYTES:
         raise UsageError(f"{file} has {size:,} bytes; the most is {MAX_FILE_BYTES:,}", "split it")
     has_keys = file.suffix.lower() in _WITH_KEYS
-    for place, record in read_records(file, _COLUMNS):
+    columns = Columns(
+        lambda names: not {"prompt", "messages"}.isdisjoint(_columns_in(names)),
+        lambda names: _columns_in(names).values(),
+        'name the columns "prompt" and, if wanted, "system"',
+    )
+
+    def note(place: str, what: str) -> None:
+        log.warning("Note: %s, %s, is %s.", file, place, what)
+
+    for place, record in read_records(file, columns, note):
         if has_keys or isinstance(record, BadRowError):
             yield place, record
-        elif _is_row(record["text"]):
-            yield place, BadRowError("is JSON, but this is read as text; name the file *.jsonl")
-            return
         else:
             yield place, {"prompt": record["text"]}
 
 
-def _is_row(line: str) -> bool:
-    try:
-        return line.startswith("{") and not {"prompt", "messages"}.isdisjoint(json.loads(line))
-    except (ValueError, RecursionError):
-        return False
+def _columns_in(names: Iterable[str]) -> dict[str, str]:
+    """For each of the keys that are sent, its name in the row."""
+    found: dict[str, str] = {}
+    for name in names:
+        if (key := plain_name(name)) in found:
+            raise BadRowError(f'has two columns "{key}"; rename one')
+        if key in _KEYS:
+            found[key] = name
+    return found
 
 
 def _of_items(items: Iterable[str | Record]) -> Records:
@@ -81,7 +96,13 @@ def _messages(record: Record) -> list[Record]:
         json.dumps(record, ensure_ascii=False).encode()
     except (UnicodeEncodeError, TypeError) as error:
         raise BadRowError(f"cannot be written as JSON ({error}); correct it") from None
-    prompt, messages, system = (record.get(key) for key in _KEYS)
+    names = _columns_in(record)
+    prompt, messages, system = (record[names[key]] if key in names else None for key in _KEYS)
+    if isinstance(messages, str):  # a table's cell
+        messages = (
+            parsed(messages, 'its "messages"') if messages.lstrip().startswith("[") else messages
+        )
+        messages = messages if is_filled(messages) else None
     if prompt is None and messages is None:
         keys = [str(key)[:40] for key in list(record)[:12]]
         raise BadRowError(f'has the keys {keys}, but no "prompt" or "messages"; rename one')

@@ -14,7 +14,7 @@ from typing import Any, BinaryIO
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from zerolab.errors import UsageError
-from zerolab.training.data.formats import Record
+from zerolab.training.data.values import Record
 
 _LINE_START = b'{"index":'
 

@@ -36,6 +36,10 @@ class PlannedRun:
         path = self.file.run_path(self.run.contract.run.name)
         return str(path) if path.in_lab_file else self.file.label
 
+    def with_settings(self, settings: dict[str, object]) -> "PlannedRun":
+        contract = self.run.contract.with_run(**settings)
+        return replace(self, run=replace(self.run, contract=contract))
+
     def start(
         self, progress: Progress, resumes: Ref | None = None, trial: RunPlan | None = None
     ) -> Ref:
@@ -57,17 +61,21 @@ class PlannedRun:
         )
 
 
-def plan_target(target: Target, priority: Priority | None = None) -> PlannedRun:
+def plan_target(
+    target: Target, priority: Priority | None = None, check_memory: bool = True
+) -> PlannedRun:
+    """`check_memory` can be turned off for a run file that will not be started."""
     file, options = target.file, {"priority": priority} if priority else {}
+    keys: dict[str, object] = {**options} if check_memory else {**options, "check_memory": False}
     if isinstance(file, RunFile):
         if target.run != file.read()[0]:
             raise UsageError(
                 f"{file.label} is a run file, so no run follows it", f"remove {target.run}"
             )
         if target.lab is None:
-            return PlannedRun(target, file, *load_run_here(file, inspect_computer()))
+            return PlannedRun(target, file, *load_run_here(file, inspect_computer(), keys))
         limits, user = submit.read_limits(target.kube), connect.whoami(target.kube)
-        return PlannedRun(target, file, *load_run(file, limits, user, options))
+        return PlannedRun(target, file, *load_run(file, limits, user, keys))
     stack = file or _own_stack(target)
     plan = _plan_with(stack, target.run)
     run = plan.runs[target.run]

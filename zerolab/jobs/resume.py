@@ -1,6 +1,7 @@
 """Which submission `train --resume` goes on from."""
 
 import json
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,10 +21,17 @@ from zerolab.training.errors import RunError
 class Origin:
     ref: Ref
     step: int
+    settings: dict[str, object]
+    """Those that it recorded, and that take the place of today's defaults."""
 
 
-def find_origin(backend: Backend, contract: Contract, which: str, written_in: str) -> Origin:
-    """`which` is a run, for its newest submission that has a checkpoint, or a submission's id."""
+def find_origin(
+    backend: Backend, contract: Contract, which: str, written_in: str, written: Collection[str] = ()
+) -> Origin:
+    """`which` is a run, for its newest submission that has a checkpoint, or a submission's id.
+
+    `written` are the keys that the run sets.
+    """
     if not contract.run.has_steps:
         raise UsageError(
             "a script keeps its own checkpoints, so zerolab cannot resume it",
@@ -44,7 +52,8 @@ def find_origin(backend: Backend, contract: Contract, which: str, written_in: st
             )
             try:
                 old = Contract(read_job(run), json.loads(config)).of_kind(Train)
-                resume_rules.check(old, new, written_in)
+                settings = _recorded(old.run, new.run, written)
+                resume_rules.check(old, new.with_run(**settings), written_in)
             except RunError as error:
                 raise ZerolabError(str(error)) from None
             keys = ("steps", "epochs", "lora")  # with `lora.merge`, only the export would differ
@@ -55,8 +64,18 @@ def find_origin(backend: Backend, contract: Contract, which: str, written_in: st
                     f"{ref.run} {ref.id} has done all of its {max(found)} steps",
                     "raise `steps` or `epochs` to go on, or train without --resume",
                 )
-            return Origin(ref, max(found))
+            return Origin(ref, max(found), settings)
     raise ZerolabError(f"{which} has no checkpoint to resume", "train without --resume")
+
+
+def _recorded(old: Train, new: Train, written: Collection[str]) -> dict[str, object]:
+    settings: dict[str, object] = {}
+    # The plan's memory is enough for shorter rows, and not for longer ones.
+    if old.sequence_length < new.sequence_length:
+        settings["sequence_length"] = old.sequence_length
+    if old.long_rows and old.long_rows != new.long_rows:
+        settings["long_rows"] = old.long_rows
+    return {key: value for key, value in settings.items() if key not in written}
 
 
 def _saved_steps(files: Files, ref: Ref) -> list[int]:

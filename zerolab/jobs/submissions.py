@@ -4,7 +4,7 @@ import contextlib
 import json
 import secrets
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from zerolab.jobs.storage.files import Files
@@ -12,13 +12,14 @@ from zerolab.lab.schema import ADMINISTRATOR
 from zerolab.lab.stack import SHARED
 from zerolab.training.contract.folder import (
     CONTRACT_FOLDER,
+    DATA_FILE,
     LOG_FILE,
     METRICS_FILE,
     MODEL_FOLDER,
 )
 from zerolab.training.contract.formats import read_job
 from zerolab.training.contract.jobs import Job
-from zerolab.training.contract.results import Result
+from zerolab.training.contract.results import DataReport, Result
 from zerolab.training.errors import RunError
 
 RUNS = f"{SHARED}/runs"
@@ -52,6 +53,8 @@ class State:
     export: str = MODEL_FOLDER
     queued: bool = False
     """It is `starting`, and has no pods yet."""
+    data: DataReport | None = None
+    """Once its data is tokenised."""
 
     @property
     def ended(self) -> bool:
@@ -79,6 +82,7 @@ class State:
             "total_steps": self.last.get("total_steps"),
             "loss": self.last.get("loss"),
             "message": self.message,
+            "data": self.data.model_dump(mode="json") if self.data else None,
             "metrics_path": f"{folder}/{METRICS_FILE}",
             "log_path": f"{folder}/{LOG_FILE}",
             "model_path": f"{folder}/{self.export}" if self.status == "succeeded" else None,
@@ -97,8 +101,18 @@ def state_of(ref: Ref, result: bytes, metrics: bytes, waiting: str) -> State:
     recent = parse_metrics(metrics)
     if result:
         ended = Result.model_validate_json(result)
-        return State(ref, ended.status, ended.error or "", recent, ended.export)
+        return State(ref, ended.status, ended.error or "", recent, ended.export, data=ended.data)
     return State(ref, "running", "", recent) if recent else State(ref, "starting", waiting, [])
+
+
+def with_data(files: Files, state: State) -> State:
+    """Only a result that the run has written itself has the counts."""
+    if state.data or state.queued or state.status == "succeeded":
+        return state
+    with contextlib.suppress(ValueError):  # there is none yet
+        counted = files.tail(f"{state.ref.folder}/{DATA_FILE}")
+        return replace(state, data=DataReport.model_validate_json(counted))
+    return state
 
 
 def submitted_run(files: Files, ref: Ref) -> dict[str, Any]:

@@ -27,6 +27,7 @@ _OTHER_NAMES = {
     "seq_len": "sequence_length",
     "gpus": "workers",
     "dataset": "data",
+    "datasets": "data",
     "checkpointing": "gradient_checkpointing",
     "activation_checkpointing": "gradient_checkpointing",
     "lora_rank": "lora",
@@ -238,7 +239,7 @@ def _section_at(path: KeyPath) -> type[BaseModel]:
     if path[:1] in _NAMED:
         path = path[:1] + path[2:]  # the second part is the user's own name
     section: type[BaseModel] = Lab
-    for key in path:
+    for key in filter(lambda key: not key.isdigit(), path):  # a number is a place in a list
         section = section_in(section.model_fields[key].annotation) or section
     return section
 

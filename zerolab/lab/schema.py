@@ -37,6 +37,7 @@ from zerolab.lab.fields import (
     matching,
 )
 from zerolab.lab.problems import BadValueError
+from zerolab.training.contract.data_settings import Data
 from zerolab.training.contract.jobs import Launcher, Priority
 from zerolab.training.contract.settings import TrainSettings
 from zerolab.training.contract.values import (
@@ -306,8 +307,8 @@ class Run(TrainSettings):
     """A hub name, a folder, or a `config.json` (random weights, with the tokenizer beside it)."""
     revision: Text | None = None
     """A hub model's branch, tag or commit. Default: the newest."""
-    data: Text = Field(default="", validate_default=True)
-    """A file, or `owner/name` on the hub."""
+    data: Data = Field(default="", validate_default=True)
+    """A file, `owner/name` on the hub, or a list of those."""
     workers: Annotated[Count, Field(le=MAX_WORKERS)] | None = None
     """Ranks. Default: every GPU of the quota; without GPUs, one for each training node."""
     nodes: Annotated[list[Name], SEVERAL] = []
@@ -325,7 +326,7 @@ class Run(TrainSettings):
     micro_batch: Count | None = None
     """Rows in one pass of one worker. Default: chosen."""
     sequence_length: Annotated[Count, Field(ge=2)] | None = None
-    """Longer rows are cut, and counted in the log. Default: 512, or the model's limit if that is
+    """The most tokens of a row. See `long_rows`. Default: 2048, or the model's limit if that is
     less."""
     zero: Zero | None = None
     """DeepSpeed's ZeRO setting."""

@@ -10,8 +10,8 @@ from zerolab.lab.stack import Stack
 from zerolab.models.lock import Model, is_shared, resolve_models
 from zerolab.plan.findings import Findings
 from zerolab.plan.planner import Plan, plan_lab
+from zerolab.plan.run.data import named_files
 from zerolab.plan.run.own_file import OwnFile, read_own_files
-from zerolab.training.data.hub_names import hub_name
 
 
 def load_plan(stack: Stack) -> Plan:
@@ -47,8 +47,7 @@ def read_inputs(
     findings.notes += [
         f"{stack.run_path(name).key(key)}: {stack.local_path(written)} does not exist yet."
         for name, run in runs.items()
-        for key, written in (("data", run.data), ("eval_data", run.eval_data))
-        if written and not (is_shared(written) or hub_name(written))
-        if not stack.local_path(written).is_file()
+        for key, written in named_files(run)
+        if not (is_shared(written) or stack.local_path(written).is_file())
     ]
     return models, files

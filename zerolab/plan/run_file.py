@@ -59,10 +59,14 @@ def load_run(
     return _plan_one(file, limits.written, hardware_of, name, {**keys, **options}, document)
 
 
-def load_run_here(file: RunFile, computer: Computer) -> tuple[RunPlan, list[str]]:
-    """Returns the plan and its notes."""
+def load_run_here(
+    file: RunFile, computer: Computer, options: Mapping[str, object] | None = None
+) -> tuple[RunPlan, list[str]]:
+    """Like `load_run`."""
     name, keys, document = file.read()
-    own = {key: value for key, value in keys.items() if key not in _FOR_A_LAB}
+    own = {
+        key: value for key, value in {**keys, **(options or {})}.items() if key not in _FOR_A_LAB
+    }
     plan, notes = _plan_one(file, {}, partial(computer_hardware, computer), name, own, document)
     if unused := [key for key in _FOR_A_LAB if key in keys]:
         notes.append(f"Only a lab uses {', '.join(unused)}.")

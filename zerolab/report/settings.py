@@ -10,7 +10,7 @@ def settings(contract: Contract) -> dict[str, str]:
     job, model = contract.run, contract.run.inputs.model
     rows: dict[str, object] = {
         "Model": model.name + (f" at {model.revision[:12]}" if model.revision else ""),
-        "Data": job.inputs.data,
+        "Data": job.inputs.data_names,
         "Workers": f"{job.workers}, on {_place(contract)}",
         **{key.capitalize(): text for key, text in job.headline.items()},
         **(_of_training(contract.of_kind(Train)) if job.has_steps else {}),
@@ -37,6 +37,8 @@ def _of_training(contract: TrainContract) -> dict[str, object]:
         "Global batch": f"{config.get('train_batch_size')} = {run.workers} workers x "
         f"{micro_batch} micro-batch x {accumulation} accumulation",
         "Sequence length": run.sequence_length,
+        "Long rows": run.long_rows,
+        "Chat template": run.chat_template,
         "Optimizer": optimizer.get("type", "AdamW"),
         "Learning rate": optimizer.get("params", {}).get("lr", run.learning_rate),
         "Schedule": schedule,

@@ -12,7 +12,13 @@ from zerolab.training.errors import RunError
 RELEASED = Path(__file__).with_name("released")
 KINDS = {"train": Train, "script": Script, "serve": Serve, "shell": Shell}
 # Each with the value at which it does what the release did.
-ADDED_SINCE = {"method": "sft"}
+ADDED_SINCE = {
+    "method": "sft",
+    "long_rows": "cut",
+    "columns": {},
+    "chat_template": None,
+    "special_tokens": [],
+}
 
 
 @pytest.mark.parametrize("name", KINDS)
@@ -21,6 +27,7 @@ def test_a_released_job_opens_as_its_kind_with_every_value_that_it_uses(name):
     old, job = ADDED_SINCE | json.loads(text), read_job(text)
     assert type(job) is KINDS[name]
     new = job.model_dump(mode="json", exclude={"format_version", "kind"})
+    assert new["submission"].pop("chat_template") is None
     assert new == {key: old["script" if key == "code" else key] for key in new}
     assert read_job(job.model_dump_json().encode()) == job
 

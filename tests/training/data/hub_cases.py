@@ -72,6 +72,9 @@ with fake_hub.serving(hub) as address:
     case("wrong-name", "lab/nothing")
     case("wrong-revision", "lab/chats@v9")
     case("wrong-columns", "lab/odd")
+    case("mapped", "lab/odd", columns={"text": "body"})
+    listed = [{"path": "lab/words-1.5:test", "subset": "en"}, {"path": "lab/words-1.5"}]
+    case("listed", [*listed, {"path": str(work / "d.parquet")}], data_subset="fr")
     case("first", "lab/chats")
     hub.push("lab/chats", {"train.jsonl": as_lines([chat("Q", "new")]).encode()})
     case("moved", "lab/chats")

@@ -27,7 +27,13 @@ def seen(work):
 
 @pytest.mark.parametrize(
     ("case", "trained", "held_out"),
-    [("whole", "abc", "t"), ("subset", "é", ""), ("sliced", "ab", "c")],
+    [
+        ("whole", "abc", "t"),
+        ("subset", "é", ""),
+        ("sliced", "ab", "c"),
+        ("mapped", ["words"], ""),
+        ("listed", "até", ""),
+    ],
 )
 def test_a_subset_and_a_split_choose_the_rows(seen, case, trained, held_out):
     assert seen[case].get("trained") == [f"<s>«{text}</s>»" for text in trained], seen[case]
@@ -60,4 +66,9 @@ def test_nothing_else_is_asked_and_nothing_else_is_kept(seen, work):
     assert seen["outside"] == []
     assert seen["file"] == {"trained": ["<s>«a</s>»"], "held_out": [], "requests": 0}
     assert list(work.glob("home/**/*")) == []
-    assert {file.name for file in work.glob("cache/*/*")} == {"tokens", "offsets", "summary.json"}
+    assert {file.name for file in work.glob("cache/*/*")} == {
+        "tokens",
+        "offsets",
+        "keys",
+        "summary.json",
+    }

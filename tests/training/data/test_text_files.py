@@ -1,14 +1,14 @@
 import pytest
+from data_files import read_examples
 
-from zerolab.training.data.readers import read_records
-from zerolab.training.data.validate import MAX_LINE_CHARACTERS, Reading
+from zerolab.training.data.lines import MAX_LINE_CHARACTERS
 from zerolab.training.errors import RunError
 
 TEXTS = ["première ligne", "第二\u2028行", "third"]
 
 
 def read_rows(file):
-    return (text for _, text in Reading(str(file), "text").examples(read_records(file)))
+    return (text for _, text in read_examples(file, "text")[0])
 
 
 @pytest.mark.parametrize("name", ["rows.txt", "rows.JSONL"])

@@ -1,7 +1,6 @@
 """From a file to the rows of a step, with a real tokenizer."""
 
 import errno
-import itertools
 import json
 import os
 
@@ -13,14 +12,10 @@ from data_files import (
     as_parquet,
     as_table,
     chat,
-    contract_for,
-    marked,
     write_tokenizer,
 )
 
 from zerolab.training.data import token_files
-from zerolab.training.data.preparation import digest, prepare
-from zerolab.training.data.sampler import Sampler
 from zerolab.training.errors import RunError
 
 PAIRS = [("Où, ça ?", 'Il dit "ici".'), ("你好\n\n안녕", " مرحبا; 👩‍🔬"), ("2+2", "4")]
@@ -36,36 +31,6 @@ FORMATS = {
 }
 LOOP = "{% for m in messages %}"
 ASK = "{% if add_generation_prompt %}<|assistant|>{% endif %}"
-
-
-class Bench:
-    def __init__(self, folder):
-        self.folder, self.numbers = folder, itertools.count()
-        self.tokenizer = write_tokenizer(folder / "model")
-
-    def file(self, content, name="d.jsonl"):
-        content = as_lines(content) if isinstance(content, list) else content
-        file = self.folder / name
-        file.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return file
-
-    def prepare(self, file, global_batch=1000, **run):
-        contract = contract_for(self.folder / f"run-{next(self.numbers)}", file, **run)
-        tokens = prepare(contract, self.folder / "model")
-        return Sampler(tokens, contract.run, global_batch), digest(tokens)
-
-    def texts(self, rows):
-        return sorted(marked(self.tokenizer, row) for row in rows)
-
-    def trained(self, records, template=None, **run):
-        if template:
-            write_tokenizer(self.folder / "model", template)
-        return self.texts(self.prepare(self.file(records), **run)[0].batch(1))
-
-
-@pytest.fixture
-def bench(tmp_path):
-    return Bench(tmp_path)
 
 
 @pytest.mark.parametrize("records", FORMATS.values(), ids=FORMATS)
@@ -95,20 +60,23 @@ TURN = "<s><|user|>\nQ<|eot|>\n<|assistant|>\n«A<|eot|>»\n"
     ("record", "data_format", "expected"),
     [
         ({"text": "QA"}, None, "<s>«QA</s>»"),
-        ({"prompt": "Q: ", "completion": "é"}, None, "<s>Q: «é</s>»"),
+        ({"prompt": "Q: ", "completion": "é"}, "completion", "<s>Q: «é</s>»"),
         ({"prompt": "<s>Q", "completion": "A</s>"}, None, "<s>Q«A</s>»"),
-        ({"prompt": "Q", "completion": 0}, None, "<s>Q«0</s>»"),
+        ({"prompt": "Q", "completion": 0}, "completion", "<s>Q«0</s>»"),
         ({"prompt": "Q", "completion": "A"}, "chat", TURN),
         ({"instruction": "Q", "output": "A"}, "chat", TURN),
+        ({"prompt": "Q", "completion": "A"}, None, TURN),
+        ({"instruction": "Q", "output": "A"}, None, TURN),
+        ({"prompt": "<|user|>Q", "completion": "A"}, None, "<s><|user|>Q«A</s>»"),
         (chat([{"type": "text", "text": "Q"}], "A"), None, TURN),
         (
             {"instruction": "Q", "output": "A"},
-            None,
+            "alpaca",
             f"<s>Below is an instruction that describes a task. {ALPACA}### Response:\n«A</s>»",
         ),
         (
             {"instruction": "Q", "input": "I", "output": "A", "system": "S"},
-            None,
+            "alpaca",
             "<s>S\n\n### Instruction:\nQ\n\n### Input:\nI\n\n### Response:\n«A</s>»",
         ),
         (
@@ -124,7 +92,7 @@ TURN = "<s><|user|>\nQ<|eot|>\n<|assistant|>\n«A<|eot|>»\n"
         (
             {"messages": [*chat("Q", "A")["messages"], {"from": "gpt", "value": "B", "weight": 0}]},
             None,
-            TURN + "<|assistant|>\nB<|eot|>\n",
+            TURN,
         ),
     ],
 )
@@ -148,27 +116,29 @@ def test_only_answers_are_learned(bench, record, data_format, expected):
         (
             LOOP + "<|{{ m.role }}|>{% if loop.last and m.role != 'user' %}<think></think>"
             "{% endif %}{{ m.content | trim }}<|eot|>{% endfor %}" + ASK,
-            "<|user|>A<|eot|><|assistant|>«A<|eot|>»"
-            "<|user|>B<|eot|><|assistant|>«<think></think>user<|eot|>»",
+            "<|user|>A<|eot|><|assistant|>A<|eot|>"
+            "<|user|>B<|eot|><|assistant|>«<think></think>user<|eot|>»"
+            " AND <|user|>A<|eot|><|assistant|>«<think></think>A<|eot|>»",
         ),
         (
             LOOP + "<|{{ m.role }}|>{{ m.content | trim }}<|eot|>{% endfor %}<|assistant|>",
-            "<|user|>A<|eot|><|assistant|>«A<|eot|>»"
-            "<|user|>B<|eot|><|assistant|>«user<|eot|>»<|assistant|>",
+            "<|user|>A<|eot|><|assistant|>«A<|eot|>»<|user|>B<|eot|><|assistant|>«user<|eot|>»",
         ),
         (
             LOOP + "<|{{ m.role }}|>{{ m.content | trim }}{% endfor %}" + ASK,
-            "<|user|>A<|assistant|>«A<|user|>»B<|assistant|>«user</s>»",
+            "<|user|>A<|assistant|>«A<|user|>»B<|assistant|>«user<|user|>»",
         ),
         (
-            LOOP + "{{ m.role }}: {{ m.content | trim }}. {% endfor %}",
-            "user: A. assistant: «A.» user: B. assistant: «user. </s>»",
+            LOOP + "{{ m.role }}: {{ m.content | trim }}. {% endfor %}"
+            "{% if add_generation_prompt %}assistant:{% endif %}",
+            "user: A. assistant: A. user: B. assistant:« user.</s>»"
+            " AND user: A. assistant:« A.</s>»",
         ),
     ],
     ids=["usual", "trims", "last-differs", "always-prompts", "no-end-of-turn", "no-tokens"],
 )
 def test_every_answer_is_found_whatever_the_template(bench, template, expected):
-    assert bench.trained([chat("A", "A", "B", " user ")], template) == [expected]
+    assert bench.trained([chat("A", "A", "B", " user ")], template) == expected.split(" AND ")
 
 
 def test_a_tool_call_is_learned_and_its_reply_is_not(bench):
@@ -190,40 +160,22 @@ def test_a_tool_call_is_learned_and_its_reply_is_not(bench):
     assert bench.prepare(files[0])[1] == bench.prepare(files[1])[1]
 
 
-def test_what_a_template_refuses_or_drops_is_named_by_line(bench, capsys):
+def test_what_a_template_refuses_or_drops_is_named_by_line(bench):
     strict = "{% if messages | length > 2 %}{{ raise_exception('one turn') }}{% endif %}" + CHATML
     with pytest.raises(RunError, match=r"line 2, is refused by .* template: one turn"):
         bench.trained([chat("Q", "A"), chat("Q", "A", "Q", "A")], strict)
-    terse = CHATML.replace("m.content", "m.content.split('</think>')[-1]")
-    assert bench.trained([chat("Q", "<think>R</think>A")], terse) == [TURN]
-    assert (
-        "1 lost their <think> part to the model's chat template: line 1" in capsys.readouterr().out
-    )
+    terse = CHATML.replace("m.content", "m.content.split('[END]')[0]")
+    assert bench.trained([chat("Q", "A[END]B")], terse) == [TURN]
+    assert "1 with an answer whose text the chat template changes: line 1" in bench.notes
+    deaf = CHATML.replace("in messages", "in messages if m.role != 'system'")
+    with pytest.raises(RunError, match=r"line 1, has a system prompt, which .* would leave out"):
+        bench.trained([{**chat("Q", "A"), "system": "Q"}], deaf)
 
 
 def test_chat_needs_a_template(bench):
     (bench.folder / "model/chat_template.jinja").unlink()
     with pytest.raises(RunError, match="the model has no chat template"):
         bench.trained([chat("Q", "A")])
-
-
-def test_cut_and_dropped_rows_are_counted_aloud_also_from_the_cache(bench, capsys):
-    pairs = [("Q", "A"), ("Q", "ABCDEF"), ("QRST", "A"), ("Q", " "), ("QRS", "AB")]
-    records = [{"prompt": prompt, "completion": answer} for prompt, answer in pairs]
-    for start in "tokenising", "is tokenised already":
-        rows = bench.trained(records, sequence_length=5)
-        assert rows == ["<s>QRS«A»", "<s>Q«A</s>»", "<s>Q«ABC»"]
-        first, *said = capsys.readouterr().out.splitlines()
-        assert start in first
-        assert said == [
-            "3 rows, of which 2 were cut at 5 tokens",
-            "  read as completion: 14 tokens, with a loss on 6",
-            "  2 cut: line 2, line 5",
-            "  1 dropped, with no answer in the first 5 tokens: line 3",
-            "  1 dropped, with no text or no answer: line 4",
-        ]
-    with pytest.raises(RunError, match="raise sequence_length"):
-        bench.trained([chat("a long question", "A")], sequence_length=5)
 
 
 def test_a_damaged_or_missing_file_is_named(bench):
@@ -278,14 +230,17 @@ def test_the_cache_is_used_only_for_the_same_content_tokenizer_and_settings(benc
     def entries():
         return len(list((bench.folder / "cache").iterdir()))
 
+    bench.use(None)
     records = [{"prompt": "Q", "completion": "AB"}]
     digests = {bench.prepare(bench.file(records, name))[1] for name in ("a.jsonl", "b.jsonl")}
     assert entries() == 1
     file = bench.file(records)
-    digests.add(bench.prepare(file, sequence_length=3)[1])
+    digests.add(bench.prepare(file, sequence_length=3, long_rows="cut")[1])
+    bench.use(CHATML)
     digests.add(bench.prepare(file, data_format="chat")[1])
     write_tokenizer(bench.folder / "model", CHATML.replace("\n", " "))
     digests.add(bench.prepare(file, data_format="chat")[1])
+    bench.use(None)
     bench.tokenizer.add_tokens(["AB"])
     bench.tokenizer.save_pretrained(bench.folder / "model")
     digests.add(bench.prepare(file)[1])
@@ -312,7 +267,7 @@ def test_a_job_that_loses_a_race_takes_the_winners_entry_and_old_drafts_go(tmp_p
     def filling(token, meanwhile=lambda: None):
         def fill(draft):
             row = token_files.Row(np.array([token], np.int32), np.array([False]))
-            token_files.write_rows([row], draft).write(draft)
+            token_files.write_rows([[row]], draft).write(draft)
             meanwhile()
 
         return fill
@@ -321,15 +276,8 @@ def test_a_job_that_loses_a_race_takes_the_winners_entry_and_old_drafts_go(tmp_p
     os.utime(killed, (0, 0))
     entry = tmp_path / "entry"
     token_files.cached(entry, filling(1, lambda: token_files.cached(entry, filling(2))))
-    assert token_files.Rows(entry)[0].ids.tolist() == [2]
+    assert token_files.Rows([entry])[0].ids.tolist() == [2]
     assert list(tmp_path.iterdir()) == [entry]
-
-
-def test_rows_end_with_the_end_token_unless_they_are_cut(bench):
-    sampler, _ = bench.prepare(bench.file("a\n" + "a b " * 20, "d.txt"), sequence_length=8)
-    whole, cut = sorted((row.ids.tolist() for row in sampler.batch(1)), key=len)
-    assert whole[-1] == bench.tokenizer.eos_token_id not in cut
-    assert len(cut) == 8
 
 
 def test_each_epoch_has_every_row_once_in_an_order_that_the_seed_decides(bench):

@@ -4,15 +4,17 @@ import hashlib
 import posixpath
 import secrets
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from zerolab.cache import fingerprint
 from zerolab.errors import ZerolabError
+from zerolab.jobs.storage.chat_templates import read_template
 from zerolab.jobs.storage.files import Files
 from zerolab.jobs.storage.transfer import Progress, upload
 from zerolab.jobs.storage.workdir import files_to_copy, find_workdir
 from zerolab.lab.stack import SHARED, Stack
 from zerolab.models.lock import is_shared
+from zerolab.training.contract.data_settings import DataEntry
 from zerolab.training.contract.jobs import Inputs
 from zerolab.training.contract.records import ModelSource
 from zerolab.training.data.hub_names import WAY_AROUND_HUB, hub_name
@@ -26,23 +28,18 @@ TOKEN_CACHE = f"{SHARED}/cache/tokens"
 TOKEN_CACHE_HERE = ".cache/tokens"
 _TOKENIZER_FILES = {"tokenizer.json", "tokenizer.model", "vocab.json", "tokenizer_config.json"}
 
-DataKey = Literal["data", "eval_data"]
-
 
 def find_here(stack: Stack, run: Inputs, root: Path) -> dict[str, Any]:
     """The paths of a `Submission` on this computer. `root` is where runs go."""
-
-    def find(key: DataKey) -> str:
-        return _hub_data(stack, run, key) or str(local_data(stack, run, key))
-
+    found = {key: data_here(stack, run, key, entry) for key, entry in data_entries(run).items()}
     code = {}
     if run.code:
         own = find_workdir(stack, run)
         code = {"code_path": str(own.folder), "script_path": str(own.folder / own.script)}
     return {
         **code,
-        "data_path": find("data") if run.data else "",
-        "eval_data_path": find("eval_data") if run.eval_data else None,
+        **data_paths_of(found),
+        **_template(None, stack, run),
         "model_path": None if run.model.kind == "hub" else str(local_model(stack, run)),
         "cache_folder": str(root / TOKEN_CACHE_HERE),
     }
@@ -50,8 +47,9 @@ def find_here(stack: Stack, run: Inputs, root: Path) -> dict[str, Any]:
 
 def check(files: Files, stack: Stack, run: Inputs) -> None:
     """All that `place` would refuse of the run's own files, with nothing copied."""
-    for key in _data_keys(run):
-        _find_data(files, stack, run, key)
+    for key, entry in data_entries(run).items():
+        _find_data(files, stack, run, key, entry)
+    read_template(files, stack, run)
     if run.code and not _shared_code(files, stack, run):
         files_to_copy(find_workdir(stack, run), stack.run_path(run.name))
     if run.model.kind != "hub":
@@ -62,19 +60,33 @@ def _key(stack: Stack, run: Inputs, key: str) -> str:
     return stack.run_path(run.name).key(key)
 
 
-def _data_keys(run: Inputs) -> list[DataKey]:
-    keys: list[DataKey] = ["data", "eval_data"]
-    return [key for key in keys if getattr(run, key)]
+def data_entries(run: Inputs) -> dict[str, DataEntry]:
+    """By the key that names each."""
+    keys = [f"data.{index}" for index in range(len(run.data))] if run.data[1:] else ["data"]
+    evaluated = {"eval_data": run.eval_data} if run.eval_data else {}
+    return dict(zip(keys, run.data, strict=False)) | evaluated
+
+
+def data_paths_of(found: dict[str, str]) -> dict[str, Any]:
+    """The fields of a `Submission`, from a path for each of `data_entries`."""
+    several = tuple(path for key, path in found.items() if key.startswith("data."))
+    return {"data_path": several or found.get("data", ""), "eval_data_path": found.get("eval_data")}
+
+
+def _template(files: Files | None, stack: Stack, run: Inputs) -> dict[str, Any]:
+    template = read_template(files, stack, run)
+    return {"chat_template": template} if template else {}
 
 
 def place(files: Files, stack: Stack, run: Inputs, progress: Progress) -> dict[str, Any]:
     """The paths of a `Submission` on the lab's storage."""
     # All are checked before any is uploaded.
-    found = {key: _find_data(files, stack, run, key) for key in _data_keys(run)}
+    found = {k: _find_data(files, stack, run, k, entry) for k, entry in data_entries(run).items()}
+    template = _template(files, stack, run)
     code = _place_code(files, stack, run, progress) if run.code else {}
-    paths = {f"{key}_path": _upload_data(files, data, progress) for key, data in found.items()}
+    paths = data_paths_of({key: _upload_data(files, data, progress) for key, data in found.items()})
     model = place_model(files, stack, run, progress) if run.model.name else None
-    return {"data_path": "", **paths, **code, "model_path": model, "cache_folder": TOKEN_CACHE}
+    return {**paths, **template, **code, "model_path": model, "cache_folder": TOKEN_CACHE}
 
 
 def _shared_code(files: Files, stack: Stack, run: Inputs) -> dict[str, str] | None:
@@ -105,20 +117,30 @@ def _place_code(files: Files, stack: Stack, run: Inputs, progress: Progress) -> 
     return {"code_path": target, "script_path": f"{target}/{workdir.script.as_posix()}"}
 
 
-def local_data(stack: Stack, run: Inputs, key: DataKey = "data") -> Path:
-    file = stack.local_path(getattr(run, key))
-    if not run.holds_rows and not file.is_file():
+def data_here(
+    stack: Stack, run: Inputs, key: str, entry: DataEntry, check_rows: bool = True
+) -> str:
+    """A hub data set's name, or a file's path on this computer."""
+    on_hub = _hub_data(stack, run, key, entry.path)
+    return on_hub or str(_local_data(stack, run, key, entry, check_rows))
+
+
+def _local_data(
+    stack: Stack, run: Inputs, key: str, entry: DataEntry, check_rows: bool = True
+) -> Path:
+    file = stack.local_path(entry.path)
+    check_rows = check_rows and run.holds_rows and not run.resumes
+    if not check_rows and not file.is_file():
         raise ZerolabError(f"{_key(stack, run, key)}: there is no file {file}", "correct the path")
     try:
-        if run.holds_rows:
-            check_file(file, run.data_format)
+        if check_rows:
+            check_file(file, entry)
     except RunError as error:
         raise ZerolabError(f"{_key(stack, run, key)}: {error}") from None
     return file
 
 
-def _hub_data(stack: Stack, run: Inputs, key: DataKey) -> str | None:
-    written: str = getattr(run, key)
+def _hub_data(stack: Stack, run: Inputs, key: str, written: str) -> str | None:
     if not hub_name(written):
         return None
     if stack.local_path(written).exists():
@@ -130,14 +152,16 @@ def _hub_data(stack: Stack, run: Inputs, key: DataKey) -> str | None:
     return written
 
 
-def local_model(stack: Stack, run: Inputs) -> Path:
+def local_model(stack: Stack, run: Inputs, needs_weights: bool = True) -> Path:
     path = stack.local_path(run.model.name)
     folder = path.parent if run.model.kind == "config" else path
-    _check_model(stack, run, str(folder), [file.name for file in folder.glob("*")])
+    _check_model(stack, run, str(folder), [file.name for file in folder.glob("*")], needs_weights)
     return path
 
 
-def _check_model(stack: Stack, run: Inputs, folder: str, names: list[str]) -> None:
+def _check_model(
+    stack: Stack, run: Inputs, folder: str, names: list[str], needs_weights: bool = True
+) -> None:
     place = f"{_key(stack, run, 'model')}: {folder}"
     config = posixpath.basename(run.model.name) if run.model.kind == "config" else "config.json"
     if config not in names:
@@ -147,18 +171,18 @@ def _check_model(stack: Stack, run: Inputs, folder: str, names: list[str]) -> No
     weights = [
         name for name in download.needed_files(names) if name.endswith((".safetensors", ".bin"))
     ]
-    if run.model.kind == "folder" and not weights:
+    if run.model.kind == "folder" and needs_weights and not weights:
         raise ZerolabError(
             f"{place} has no weights", "name its config.json to start from random ones"
         )
 
 
-def _find_data(files: Files, stack: Stack, run: Inputs, key: DataKey) -> str | Path:
+def _find_data(files: Files, stack: Stack, run: Inputs, key: str, data: DataEntry) -> str | Path:
     """What pods can read as it is, or a file on this computer."""
     from huggingface_hub import constants
 
-    written: str = getattr(run, key)
-    if _hub_data(stack, run, key) and (name := hub_name(written)):
+    written = data.path
+    if _hub_data(stack, run, key, written) and (name := hub_name(written)):
         url = f"{constants.ENDPOINT}/api/datasets/{name.repository}"
         if not files.ask("reaches", url=url)["reached"]:
             raise ZerolabError(
@@ -167,7 +191,7 @@ def _find_data(files: Files, stack: Stack, run: Inputs, key: DataKey) -> str | P
             )
         return written
     if not is_shared(written):
-        return local_data(stack, run, key)
+        return _local_data(stack, run, key, data)
     if not (entry := files.stat(written)) or (entry.folder and run.holds_rows):
         raise ZerolabError(
             f"{_key(stack, run, key)}: there is no file {written} on the lab's storage",

@@ -6,7 +6,7 @@ from zerolab.plan.fit.choosing import Choice
 from zerolab.plan.run.batch import MICRO_BATCH_TOKENS, ROWS_PER_WORKER
 from zerolab.plan.run.zero import preset_named
 
-DEFAULT_SEQUENCE_LENGTH = 512
+DEFAULT_SEQUENCE_LENGTH = 2048
 
 
 def reasons(

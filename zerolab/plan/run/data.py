@@ -1,10 +1,12 @@
 """What can be said of a run's data from its keys alone."""
 
+from collections.abc import Iterator
 from pathlib import PurePosixPath
 
 from zerolab.lab.problems import RunPath, either
 from zerolab.lab.schema import Run
 from zerolab.plan.findings import Findings
+from zerolab.training.contract.data_settings import CHATML, DataEntry, data_paths
 from zerolab.training.contract.spec import DATA_SUFFIXES, JSON_LINES_SUFFIXES
 from zerolab.training.data.hub_names import hub_name, split_and_rows
 
@@ -14,39 +16,101 @@ _CONVERSIONS = {
     (".xlsx", ".xls", ".ods", ".numbers"): 'save the sheet as "CSV UTF-8"',
     (".gz", ".zst", ".bz2", ".xz", ".zip", ".tar"): "unpack it, and name the file inside",
 }
+_TEMPLATE_SUFFIXES = (".jinja", ".jinja2", ".j2", ".txt")
+_CHATML_TOKENS = 2
+_TEMPLATE_TOKENS = 32
+"""Allowed for a template that is not read before submission."""
+
+_Fault = tuple[str, str, str]
+"""A key, the message and the fix."""
 
 
 def check_data(path: RunPath, run: Run, findings: Findings) -> None:
-    def problem(key: str, message: str, fix: str) -> None:
+    for key, message, fix in (*_source_faults(run), *_held_out_faults(run), *_template_faults(run)):
         findings.problem(path.key(key), message, fix)
 
-    for key, written in ("data", run.data), ("eval_data", run.eval_data):
-        if written and not hub_name(written) and (fault := _file_fault(written, run)):
-            problem(key, *fault)
 
-    trained, evaluated = hub_name(run.data), hub_name(run.eval_data or "")
-    if not trained:
-        if run.data_subset and not evaluated:
-            problem("data_subset", f"is for a data set on the hub, not {run.data}", "remove it")
-        if run.data_split != "train":
-            problem("data_split", f"is for a data set on the hub, not {run.data}", "remove it")
-    elif trained.split:
-        problem("data", "ends with a split", f"move it to data_split: {trained.split}")
-    elif not split_and_rows(run.data_split):
-        problem("data_split", f"{run.data_split} is not a split", _SPLIT_FIX)
-    if evaluated and evaluated.split and not split_and_rows(evaluated.split):
-        problem("eval_data", f"{evaluated.split} is not a split", _SPLIT_FIX)
+def named_files(run: Run) -> Iterator[tuple[str, str]]:
+    """Each key that names a file of data or a template, with the path."""
+    for key, entry in _entries(run):
+        if not hub_name(entry.path):
+            yield key, entry.path
+    if run.chat_template and is_template_file(run.chat_template):
+        yield "chat_template", run.chat_template
 
+
+def is_template_file(written: str) -> bool:
+    return written.lower().endswith(_TEMPLATE_SUFFIXES)
+
+
+def token_rows(run: Run) -> int:
+    """The most rows that the run's keys add to the embeddings, or make trainable under LoRA."""
+    of_template = {None: 0, CHATML: _CHATML_TOKENS}.get(run.chat_template, _TEMPLATE_TOKENS)
+    return of_template + len(run.special_tokens)
+
+
+def _trained(run: Run) -> list[tuple[str, DataEntry]]:
+    if isinstance(run.data, str):
+        return [("data", DataEntry(path=path)) for path in data_paths(run.data)]
+    return [(f"data.{index}", entry) for index, entry in enumerate(run.data)]
+
+
+def _entries(run: Run) -> list[tuple[str, DataEntry]]:
+    return _trained(run) + ([("eval_data", DataEntry(path=run.eval_data))] if run.eval_data else [])
+
+
+def _source_faults(run: Run) -> Iterator[_Fault]:
+    for key, entry in _entries(run):
+        if not (name := hub_name(entry.path)):
+            if fault := _file_fault(entry, run):
+                yield key, *fault
+            if entry.subset:
+                yield (
+                    f"{key}.subset",
+                    f"is for a data set on the hub, not {entry.path}",
+                    "remove it",
+                )
+        elif name.split and key == "data":
+            yield key, "ends with a split", f"move it to data_split: {name.split}"
+        elif name.split and not split_and_rows(name.split):
+            yield key, f"{name.split} is not a split", _SPLIT_FIX
+    paths = data_paths(run.data)
+    if any(map(hub_name, paths)):
+        if not split_and_rows(run.data_split):
+            yield "data_split", f"{run.data_split} is not a split", _SPLIT_FIX
+        return
+    message = f"is for a data set on the hub, not {', '.join(paths)}"
+    if run.data_subset and not hub_name(run.eval_data or ""):
+        yield "data_subset", message, "remove it"
+    if run.data_split != "train":
+        yield "data_split", message, "remove it"
+
+
+def _held_out_faults(run: Run) -> Iterator[_Fault]:
     if run.eval_data and run.eval_fraction:
-        problem("eval_fraction", "eval_data gives the held-out rows already", "keep one")
-    elif _overlap(run):
+        yield "eval_fraction", "eval_data gives the held-out rows already", "keep one"
+    elif run.eval_data and any(_overlap(path, run.eval_data, run) for path in data_paths(run.data)):
         fix = "name other rows, or set eval_fraction: 0.05 in its place"
-        problem("eval_data", "has rows that are trained on", fix)
+        yield "eval_data", "has rows that are trained on", fix
     if run.eval_steps and not (run.eval_data or run.eval_fraction):
-        problem("eval_steps", "no rows are held out", "set eval_fraction or eval_data too")
+        yield "eval_steps", "no rows are held out", "set eval_fraction or eval_data too"
 
 
-def _file_fault(written: str, run: Run) -> tuple[str, str] | None:
+def _template_faults(run: Run) -> Iterator[_Fault]:
+    written = run.chat_template
+    if written is None or written == CHATML or is_template_file(written):
+        return
+    if "{{" in written or "{%" in written:
+        yield "chat_template", "holds a template's text", "save that as a .jinja file, and name it"
+    elif "/" not in written:
+        fix = (
+            f"use {CHATML}, a .jinja file, a hub model's owner/name, or a model's folder as ./NAME"
+        )
+        yield "chat_template", f"{written} is not a template that zerolab has", fix
+
+
+def _file_fault(entry: DataEntry, run: Run) -> tuple[str, str] | None:
+    written, data_format = entry.path, entry.format or run.data_format
     suffix = PurePosixPath(written).suffix.lower()
     if "://" in written:
         return f"{written} is an address", "download the file, or write a hub data set's owner/name"
@@ -54,17 +118,19 @@ def _file_fault(written: str, run: Run) -> tuple[str, str] | None:
         usual = f"use a {either(DATA_SUFFIXES)} file, or a hub data set's owner/name"
         fix = next((fix for suffixes, fix in _CONVERSIONS.items() if suffix in suffixes), usual)
         return f"the name of {written} does not say that it is text, JSON, CSV or Parquet", fix
-    if suffix not in _WITH_KEYS and run.data_format not in (None, "text"):
-        message = f"{written} is plain text, and data_format is {run.data_format}"
-        return message, "remove data_format, or use a JSON, CSV or Parquet file"
+    if suffix not in _WITH_KEYS and data_format not in (None, "text"):
+        key = "format" if entry.format else "data_format"
+        message = f"{written} is plain text, and {key} is {data_format}"
+        return message, f"remove {key}, or use a JSON, CSV or Parquet file"
     return None
 
 
-def _overlap(run: Run) -> bool:
-    trained, evaluated = hub_name(run.data), hub_name(run.eval_data or "")
+def _overlap(path: str, eval_path: str, run: Run) -> bool:
+    trained, evaluated = hub_name(path), hub_name(eval_path)
     if not (trained and evaluated):
-        return PurePosixPath(run.data) == PurePosixPath(run.eval_data or "")
-    one, other = split_and_rows(run.data_split), split_and_rows(evaluated.split or "")
+        return PurePosixPath(path) == PurePosixPath(eval_path)
+    one = split_and_rows(trained.split or run.data_split)
+    other = split_and_rows(evaluated.split or "")
     if trained.repository != evaluated.repository or not one or not other or one[0] != other[0]:
         return False
     start = max(one[1].start, other[1].start)

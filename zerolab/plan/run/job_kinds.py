@@ -16,6 +16,9 @@ def check_own_keys(path: RunPath, run: Run, findings: Findings) -> None:
         check_data(path, run, findings)
         for key in (key for key in ("args", "workdir", "pip", "launcher") if getattr(run, key)):
             findings.problem(path.key(key), "is for a script", "add `script:`, or remove it")
+    elif not isinstance(run.data, str):
+        message = "is a list, and a script gets one path"
+        findings.problem(path.key("data"), message, "name one file or folder")
     elif PurePosixPath(run.script).suffix != ".py":
         findings.problem(
             path.key("script"),

@@ -16,6 +16,7 @@ from zerolab.jobs.submissions import (
     parse_metrics,
     state_of,
     submitted_job,
+    with_data,
 )
 from zerolab.kube import ApiError, Kube, Object, path_of
 from zerolab.plan.published import NAMESPACE, RUN_LABEL, SUBMISSION_LABEL, USER_LABEL
@@ -43,6 +44,10 @@ def _result_of(kube: Kube, files: Files, ref: Ref, job: Object) -> Result:
 
 
 def look(kube: Kube, files: Files, ref: Ref) -> State:
+    return with_data(files, _look(kube, files, ref))
+
+
+def _look(kube: Kube, files: Files, ref: Ref) -> State:
     # In this order, so that a job that ends in between is not taken for one that left no result.
     job = kube.find(job_path(ref))
     result = files.tail(f"{ref.folder}/{RESULT_FILE}")

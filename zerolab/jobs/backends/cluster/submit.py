@@ -77,9 +77,8 @@ def submit_run(
             kube, stack, job_total(contract.run.pods, contract.run.accelerator == "gpu")
         )
     with open_files(kube) as files:
-        paths = inputs.place(
-            files, stack, contract.run.inputs.named(trial_of or contract.run.name), progress
-        )
+        named = contract.run.inputs.named(trial_of or contract.run.name, bool(resumes))
+        paths = inputs.place(files, stack, named, progress)
         ref = Ref(contract.run.name, new_id())
         submission = Submission(
             id=ref.id,

@@ -16,7 +16,7 @@ from zerolab.errors import UsageError
 from zerolab.jobs.backends.ray_settings import NO_METADATA_FILE, RAY_VARIABLES
 from zerolab.jobs.storage import inputs
 from zerolab.jobs.storage.files import LocalFiles
-from zerolab.jobs.submissions import RECENT_METRICS_BYTES, Ref, State, new_id, state_of
+from zerolab.jobs.submissions import RECENT_METRICS_BYTES, Ref, State, new_id, state_of, with_data
 from zerolab.lab.stack import Stack
 from zerolab.training.contract.folder import CONTRACT_FOLDER, METRICS_FILE, READY_FILE, RESULT_FILE
 from zerolab.training.contract.records import Submission
@@ -59,7 +59,8 @@ def prepare(
     """
     require_extra("training")
     ref = Ref(contract.run.name, new_id(), str(root))
-    paths = inputs.find_here(stack, contract.run.inputs.named(trial_of or contract.run.name), root)
+    named = contract.run.inputs.named(trial_of or contract.run.name, bool(resumes))
+    paths = inputs.find_here(stack, named, root)
     submission = Submission(
         id=ref.id,
         folder=ref.folder,
@@ -120,7 +121,8 @@ def state_here(ref: Ref) -> State:
         return State(ref, "running", "serving", [])
     metrics = files.tail(f"{ref.folder}/{METRICS_FILE}", -RECENT_METRICS_BYTES)
     try:
-        return state_of(ref, result, metrics, "starting Ray and loading the model")
+        state = state_of(ref, result, metrics, "starting Ray and loading the model")
+        return with_data(files, state)
     except ValueError:
         message = f"{ref.folder}/{RESULT_FILE} is damaged"
         raise UsageError(message, "remove it to see the rest") from None

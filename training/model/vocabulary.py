@@ -1,0 +1,93 @@
+"""Fits a model to the run's tokenizer, and has its exports stop where training's answers end."""
+
+import copy
+import shutil
+from pathlib import Path
+from typing import Any
+
+import deepspeed
+import torch
+
+from zerolab.training.contract.vocabulary import Vocabulary
+from zerolab.training.model import token_rows
+
+_CHUNK_ROWS = 4096
+# A row that no gradient has singled out is nearly zero, or nearly the same as other such rows.
+_LEAST_NORM = 0.1
+"""Of the median row's."""
+_MOST_SIMILARITY = 0.99
+
+
+def add_tokens(model: Any, vocabulary: Vocabulary) -> None:
+    """New rows are the mean of the old ones. One that ends answers starts as end-of-text, which
+    the model can already predict, so that even a short run teaches it to stop."""
+    if not (added := list(vocabulary.added)):
+        return
+    weight = model.get_input_embeddings().weight
+    size = getattr(weight, "ds_shape", weight.shape)[0]
+    if added[-1] >= size:  # many models have spare rows
+        model.resize_token_embeddings(added[-1] + 1, mean_resizing=False)
+    stops = [token for token in added if token in vocabulary.stops]
+    for module in token_rows.matrices(model):
+        with torch.no_grad(), deepspeed.zero.GatheredParameters([module.weight], modifier_rank=0):
+            old = module.weight[: min(size, added[0])]
+            total = torch.stack([part.float().sum(0) for part in old.split(_CHUNK_ROWS)]).sum(0)
+            module.weight[added] = (total / len(old)).to(old.dtype)
+            if vocabulary.end_of_text in range(len(old)):
+                module.weight[stops] = old[vocabulary.end_of_text].clone()
+
+
+def train_new_rows(model: Any, vocabulary: Vocabulary) -> None:
+    """For a model with adapters. Every rank must call this."""
+    plain = model.get_base_model()
+    tokens = set(vocabulary.untrained)
+    if doubtful := sorted(set(vocabulary.controls) - tokens):
+        for module in token_rows.matrices(plain):
+            with torch.no_grad(), deepspeed.zero.GatheredParameters([module.weight]):
+                tokens.update(_never_trained(module.weight, doubtful))
+        torch.distributed.broadcast_object_list(agreed := [tokens])
+        [tokens] = agreed
+    if tokens:
+        token_rows.make_trainable(plain, sorted(tokens))
+        if torch.distributed.get_rank() == 0:
+            print(f"training the embedding rows of {len(tokens)} new token(s)", flush=True)
+
+
+def _never_trained(weight: torch.Tensor, tokens: list[int]) -> list[int]:
+    tokens = [token for token in tokens if token < len(weight)]
+    rows = torch.nn.functional.normalize(weight[tokens].float())
+    norms, similar = [], torch.zeros(len(tokens), dtype=torch.int64, device=weight.device)
+    for part in weight.split(_CHUNK_ROWS):
+        norms.append(part.float().norm(dim=1))
+        similar += (rows @ torch.nn.functional.normalize(part.float()).T > _MOST_SIMILARITY).sum(1)
+    norm = torch.cat(norms)
+    # Each row is similar to itself.
+    is_untrained = (norm[tokens] < _LEAST_NORM * norm.median()) | (similar > 1)
+    return [token for token, flag in zip(tokens, is_untrained.tolist(), strict=True) if flag]
+
+
+class ExportedVocabulary:
+    """Every rank must make one, after the last step. Its methods complete an export's folder."""
+
+    def __init__(self, model: Any, vocabulary: Vocabulary) -> None:
+        self._model = model.get_base_model() if hasattr(model, "peft_config") else model
+        self._vocabulary = vocabulary
+        self._rows = token_rows.TrainedRows(self._model)
+
+    def add_to_adapter(self, folder: Path) -> None:
+        self._rows.add_to_adapter(folder)
+        self.add_to_model(folder)
+
+    def add_to_model(self, folder: Path) -> None:
+        if self._vocabulary.tokenizer:
+            for older in folder.glob("chat_template.*"):
+                older.unlink()
+            shutil.copytree(self._vocabulary.tokenizer, folder, dirs_exist_ok=True)
+        if not self._model.can_generate():
+            return
+        generation = copy.deepcopy(self._model.generation_config)
+        named = generation.eos_token_id
+        own = named if isinstance(named, list) else [] if named is None else [named]
+        if more := [token for token in self._vocabulary.stops if token not in own]:
+            generation.eos_token_id = [*own, *more]
+        generation.save_pretrained(folder)
