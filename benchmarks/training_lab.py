@@ -51,6 +51,7 @@ def train(job: Job, folder: Path, full_rows: bool = False, **keys: Any) -> Path:
         "data": "rows.txt",
         **{key: getattr(job, key) for key in ("workers", "global_batch", "micro_batch", "steps")},
         "sequence_length": job.sequence_length,
+        "long_rows": "cut",
         "zero": {"stage": job.stage},
         "gradient_checkpointing": False,
         "learning_rate": 1e-4,

@@ -55,6 +55,16 @@ def report(*arguments):
     return figures, Page(figures["report_path"])
 
 
+def test_the_datas_counts_are_there_while_a_run_trains_and_its_notes_stay_text(folder):
+    counts = {"rows_read": 9, "rows_kept": 7, "dropped": {"too_long": 2}, "held_out": None}
+    counts["notes"] = ['columns that are not read: "<script>"']
+    (folder / "data.json").write_text(json.dumps(counts))
+    figures, page = report(RUN, "--here")
+    assert figures["data"] == counts
+    assert "7 of 9 rows kept; dropped 2 longer than sequence_length" in page.text
+    assert '"<script>"' in page.text and "script" not in page.tags
+
+
 def test_a_finished_run_is_one_page_that_asks_for_nothing(folder, contract):
     slow_start = [step_line(step, seconds=(9.0, 9.0)) for step in (1, 2)]
     write_lines(folder / "metrics.jsonl", [*slow_start, *map(step_line, range(3, 11))])

@@ -56,6 +56,9 @@ def test_two_ranks_under_ray_match_plain_pytorch(project):
     assert losses_in(report["metrics_path"]) == pytest.approx(losses, abs=1e-4)
     assert output_difference(report["model_path"], model) < 1e-4
     assert peaks_of(report) == (6, [0, 1])
+    result = json.loads(Path(report["log_path"]).with_name("result.json").read_text())
+    assert result["data"] == report["data"]
+    assert report["data"]["rows_kept"] == 41 and "cut at 16 tokens" in report["data"]["notes"][1]
 
 
 def test_a_ranks_failure_is_the_exit_code_and_the_message(project):

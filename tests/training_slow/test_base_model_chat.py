@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 import subprocess
 import sys
 
@@ -9,6 +10,7 @@ import pytest
 import torch
 import yaml
 from data_files import as_lines, chat
+from labs import ROOT
 from served import announced
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -35,6 +37,7 @@ def test_19_of_20_held_out_answers_end_in_transformers_and_in_the_server(tmp_pat
     run = {"model": "distilbert/distilgpt2", "data": "rows.jsonl", "chat_template": "chatml"}
     run |= {"sequence_length": 64, "epochs": 2, **keys}
     (tmp_path / "run.yaml").write_text(yaml.safe_dump(run))
+    shutil.copy(ROOT / "stacks/local.lock.json", tmp_path / "run.lock.json")
     zerolab, here = [sys.executable, "-m", "zerolab"], ["run.yaml", "--here", "--json"]
     report = json.loads(subprocess.check_output([*zerolab, "train", *here], cwd=tmp_path))
 

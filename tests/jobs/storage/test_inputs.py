@@ -6,7 +6,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from data_files import run_spec
+from data_files import CHATML, run_spec, write_tokenizer
 from huggingface_hub import constants
 from loopback import serving
 
@@ -62,6 +62,26 @@ def test_both_files_are_checked_before_either_is_uploaded(stack, place):
     assert [file.read_text() for file in uploaded] == ["text\na\n", "b\n"]
     assert all(file.is_relative_to(stack.project / "uploads") for file in uploaded)
     assert paths["cache_folder"] == "/shared/cache/tokens"
+
+
+def test_each_entry_of_a_list_is_checked_with_its_own_columns(stack, place):
+    (stack.project / "c.csv").write_text("body\nc\n")
+    with pytest.raises(ZerolabError, match=r"runs\.a\.data\.1: .*c\.csv, line 1"):
+        place(data=["a.csv", "c.csv"])
+    paths = place(data=["a.csv", {"path": "c.csv", "columns": {"text": "body"}}])["data_path"]
+    assert [Path(path).name for path in paths] == ["a.csv", "c.csv"]
+
+
+def test_a_template_is_read_from_a_file_or_a_model_with_its_tokens(stack, place):
+    (stack.project / "t.jinja").write_bytes(CHATML.encode("utf-8-sig"))
+    write_tokenizer(stack.project / "other")
+    write_tokenizer(stack.project / "base", template=None)
+    assert place(data="a.csv", chat_template="t.jinja")["chat_template"].text == CHATML
+    found = place(data="a.csv", chat_template="./other")["chat_template"]
+    assert (found.text, found.tokens) == (CHATML, ("<|eot|>", "<|assistant|>"))
+    for name, words in ("./base", "has no chat template"), ("gone.jinja", "does not exist"):
+        with pytest.raises(ZerolabError, match=rf"runs\.a\.chat_template: {name}: {words}"):
+            place(data="a.csv", chat_template=name)
 
 
 def test_pods_must_reach_a_data_set_on_the_hub(place, monkeypatch):

@@ -38,7 +38,9 @@ def read_template(lab_files: Files | None, stack: Stack, run: Inputs) -> ChatTem
         elif entry and entry.size > MAX_TEMPLATE_BYTES:
             raise ValueError(f"has {entry.size:,} bytes, and the most is {MAX_TEMPLATE_BYTES:,}")
         elif entry:
-            template = ChatTemplate(text=storage.tail(path).decode("utf-8-sig"))
+            template = ChatTemplate(
+                text=storage.tail(path).decode("utf-8-sig").replace("\r\n", "\n")
+            )
         elif is_template_file(written) or written.startswith((".", "/", "~")):
             raise ValueError("does not exist")
         else:

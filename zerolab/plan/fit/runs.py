@@ -18,6 +18,7 @@ from zerolab.plan.fit.room import Room, room_for, room_on_computer
 from zerolab.plan.memory import Setting
 from zerolab.plan.run.adapters import check_targets
 from zerolab.plan.run.batch import Batch, batch_options, plan_batch
+from zerolab.plan.run.data import token_rows
 from zerolab.plan.run.job_kinds import check_own_keys, job_for, unsupported
 from zerolab.plan.run.options import zero_options
 from zerolab.plan.run.own_file import OwnFile
@@ -91,6 +92,7 @@ class _Case:
             card_bytes=card.memory_bytes if card else None,
         )
         merges = not self.run.lora or self.run.lora.merge
+        setting = replace(setting, token_rows=token_rows(self.run))
         return replace(setting, merges=merges, kept_checkpoints=self.run.keep_checkpoints)
 
 

@@ -41,6 +41,8 @@ class Setting:
     merges: bool = True
     """Whether a LoRA run exports the whole model too."""
     kept_checkpoints: int = 2
+    token_rows: int = 0
+    """Of new tokens, in the embedding and the head. They are trained also under LoRA."""
     accelerator: Accelerator = "gpu"
     card_bytes: int | None = None
     """The card, if known. DeepSpeed starts stages 1 and 2 in another way on one that is tight."""

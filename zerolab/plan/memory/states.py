@@ -46,7 +46,8 @@ def share(count: int, ranks: int) -> int:
 
 def count(shape: Shape, setting: Setting) -> Counts:
     adapters = shape.lora_parameters(setting.lora_rank or 0)
-    trained = adapters or shape.parameters
+    rows = setting.token_rows * shape.hidden_size * (1 if shape.tied else 2)
+    trained = (adapters or shape.parameters) + rows
     shard = share(trained, setting.ranks) if setting.stage else trained
     sub_groups: tuple[int, ...] = (shard,)
     if setting.stage == 3 and shard > setting.sub_group_size:
@@ -54,7 +55,8 @@ def count(shape: Shape, setting: Setting) -> Counts:
         sub_groups = _sub_groups(tensors, setting.ranks, setting.sub_group_size)
     adapter = (setting.lora_rank or 0) * max(shape.mlp_size, shape.hidden_size)
     return Counts(
-        total=shape.parameters + adapters,
+        # Under LoRA, the new rows are there frozen too.
+        total=shape.parameters + rows + (adapters and adapters + rows),
         trained=trained,
         shard=shard,
         largest_trained=adapter or shape.largest_tensor,
