@@ -15,6 +15,7 @@ from zerolab.training.data.values import (
     Record,
     as_json,
     as_text,
+    flags_in,
     is_filled,
     lacks,
     list_at,
@@ -77,7 +78,10 @@ class Fields:
 
     def list(self, key: str) -> list[Any]:
         self.read.add(key)
-        return list_at(self.record, key)
+        try:
+            return list_at(self.record, key)
+        except BadRowError as error:
+            raise BadRowError(f"{error}{_or_ignore(key)}") from None
 
     def text(self, key: str, needed: bool = False) -> str:
         if needed and key not in self.record:
@@ -86,13 +90,19 @@ class Fields:
         if key == "context" and isinstance(value, list) and all(isinstance(v, str) for v in value):
             value = "\n\n".join(value)  # passages
         if (text := as_text(value)) is None or (key == "text" and text and text != value):
-            raise BadRowError(f'has {shown(value)} as its "{key}"; give it text, in quotes')
+            fix = f"give it text, in quotes{_or_ignore(key)}"
+            raise BadRowError(f'has {shown(value)} as its "{key}"; {fix}')
         if needed and not is_filled(text):
             raise EmptyRowError(f'has {shown(value)} as its "{key}"')
         return text if is_filled(text) else ""
 
     def context(self) -> str:
         return _paragraphs(self.text("input"), self.text("context"))
+
+
+def _or_ignore(key: str) -> str:
+    is_needed = any(key in keys for _, keys in KEYS)
+    return "" if is_needed else f", or ignore the column with columns: {{{key}: null}}"
 
 
 def formats_of(record: Record) -> list[DataFormat]:
@@ -130,7 +140,9 @@ def refuse_preferences(record: Record) -> None:
 
 
 def _check_flags(record: Record, data_format: DataFormat) -> None:
-    flags = {key: record[key] for key in FLAG_KEYS if is_filled(record.get(key))}
+    flags = flags_in(record)
+    if "label" in record:  # a row that nobody has judged may be a bad one
+        flags["label"] = record["label"]
     for key, value in flags.items():
         # Beside a text, a label is its class.
         if truth_of(key, value) is None or (key, data_format) == ("label", "text"):
@@ -238,7 +250,8 @@ def _turns(row: Fields, data_format: DataFormat) -> tuple[list[Any], list[Any]]:
     elif "prompt" not in record:
         raise lacks(record, '"messages"')
     elif context := _turns_in(row.get("prompt")):
-        return context, _answer_turns(row, "completion")
+        answer = _answer_turns(row, "completion")
+        return context, answer[len(context) :] if answer[: len(context)] == context else answer
     else:
         parts = row.text("instruction"), row.text("prompt", needed=True), row.context()
         question, answer_key = _paragraphs(*parts), "completion"

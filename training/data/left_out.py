@@ -15,7 +15,7 @@ from zerolab.training.data.chat import Turn, taken_apart, turns
 from zerolab.training.data.formats import Chat
 from zerolab.training.data.messages import REASONING, split_reasoning
 from zerolab.training.data.template import Template, sample_tools
-from zerolab.training.data.values import BadRowError, Record, as_json, is_filled
+from zerolab.training.data.values import BadRowError, Record, as_json, is_filled, shown
 
 _MARK = re.compile(r"zqpart(\d+)z")
 _ROLE_NAMES = {
@@ -38,7 +38,7 @@ class LeftOut:
         last = written[-1].index
         used = Chat(chat.messages[: last + 1], [turn.index for turn in written], chat.tools)
         found = {*self._of_shape(as_json(_Marked(used).parts)), *self._rewritten(chat, written)}
-        if any(is_filled(message["content"]) for message in chat.messages[last + 1 :]):
+        if chat.messages[last + 1 :]:
             found.add("with turns after the last learned answer, which are left out")
         if chat.answers[0] != written[0].index:
             found.add("with a greeting that has no prompt, and is seen but not learned")
@@ -124,7 +124,9 @@ class _Marked:
             marked |= {"tool_call_id": "0" * 9, "name": "f"}
         for key in message:
             if key not in _STRUCTURE and key not in marked:
-                marked[key] = _with_mark(message[key], self._mark(f'the message key "{key[:40]}"'))
+                marked[key] = _with_mark(
+                    message[key], self._mark(f"the message key {shown(key[:38])}")
+                )
         return marked
 
     def _call(self, name: str, number: int) -> Record:

@@ -11,6 +11,7 @@ from zerolab.training.data.values import (
     Record,
     as_json,
     as_text,
+    flags_in,
     is_filled,
     list_at,
     parsed,
@@ -33,6 +34,7 @@ _ROLES = {
     ),
 }
 _REASONING_KEYS = (REASONING, "thinking", "reasoning")
+_READ = ("tool_calls", "function_call", *FLAG_KEYS)
 _THOUGHT = re.compile(r"\s*(?:<think>)?(.*?)</think>\s*", re.DOTALL)
 
 
@@ -67,8 +69,8 @@ def message_of(turn: Any, number: int) -> tuple[Record, bool]:
         message[REASONING] = reasoning
     if calls := [_tool_call(call, name) for call in calls if call]:
         message["tool_calls"] = calls
-    own = {key: value for key, value in rest.items() if key not in ("tool_calls", "function_call")}
-    return message | {key: value for key, value in own.items() if is_filled(value)}, is_learned
+    others = {key: value for key, value in rest.items() if key not in _READ and is_filled(value)}
+    return message | others, is_learned
 
 
 def split_reasoning(content: str) -> tuple[str, str]:
@@ -84,7 +86,7 @@ def _flags_allow(rest: Record, role: str, name: str) -> bool:
         raise BadRowError(
             f'has "{preference[0]}" in {name}, as preference data has; keep only the good answers'
         )
-    flags = {key: value for key in FLAG_KEYS if is_filled(value := rest.pop(key, None))}
+    flags = flags_in(rest)
     for key, value in flags.items():
         written = f'has {shown(value)} as the "{key}" of {name}'
         if (truth := truth_of(key, value)) is None:

@@ -73,6 +73,8 @@ def segments_of(tokenizer: Any, row: Row) -> list[Segment]:
 
 
 if __name__ == "__main__":
+    # Python's way to say that a module is absent. transformers would spend seconds on importing it.
+    sys.modules["torch"] = None  # type: ignore[assignment]
     read = Contract.read(Path(sys.argv[1])).of_kind(Train)
     found = preview(read, Request.model_validate_json(sys.argv[2]))
     Path(read.submission.folder, PREVIEW_FILE).write_text(found.model_dump_json(), "utf-8")

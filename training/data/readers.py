@@ -32,6 +32,8 @@ def read_records(file: Path, columns: Columns, note: Note, plain: bool = False) 
     suffix = file.suffix.lower()
     with file.open(encoding="utf-8-sig", errors="surrogateescape") as stream:
         try:
+            if suffix in (*TABLE_SUFFIXES, *JSON_LINES_SUFFIXES):
+                _refuse_code_fence(stream)
             if suffix in TABLE_SUFFIXES:
                 yield from table_records(lines_of(stream), columns, note)
             elif suffix not in JSON_LINES_SUFFIXES:
@@ -53,17 +55,26 @@ def _filled_lines(stream: TextIO) -> Iterator[tuple[int, str]]:
             yield number, text
 
 
+def _refuse_code_fence(stream: TextIO) -> None:
+    """In a table of one column, the closing one would pass for a row."""
+    found = re.match(r"\s*```", stream.read(_PIECE_CHARACTERS))
+    stream.seek(0)
+    if found:
+        line = found[0].count("\n") + 1
+        raise UnreadableError(line, "is a Markdown code fence; remove it, and the closing one")
+
+
 def _refuse_structure(number: int, line: str, is_first: bool, columns: Columns) -> None:
     """JSON or a table under a text file's name would be taken with its braces and keys."""
     record = _json_line(line) if line.startswith("{") else None
-    if isinstance(record, dict) and columns.suffice(list(record)):
+    if isinstance(record, dict) and (is_first or columns.are_met_by(list(record))):
         kind, suffix = "JSON", "jsonl"
     elif is_first and re.match(r'\[\s*\{\s*"|[\[{]$', line):
         kind, suffix = "JSON", "json"
     elif (
         is_first
         and re.fullmatch(r"\w+([\t,;]\w+)+", line)
-        and columns.suffice(re.split("[\t,;]", line.lower()))
+        and columns.are_met_by(re.split("[\t,;]", line.lower()))
     ):
         kind, suffix = "a table's header", "csv"
     else:

@@ -15,7 +15,7 @@ Note = Callable[[str, str], None]
 
 _HEADER_WITHIN_LINES = 20
 _TITLE_LINES = 2
-"""The most above a lone column's name, unless a blank line parts them from it."""
+"""The most that a title has, where its shape does not tell it from a table's rows."""
 _DELIMITERS = ",;\t|"
 _NAME = re.compile(r"[^\W\d][\w .:/()#-]{0,39}")
 
@@ -26,8 +26,14 @@ class Columns:
 
     suffice: Callable[[list[str]], bool]
     used: Callable[[list[str]], Collection[str]]
-    """Those among the names that are read. May raise BadRowError."""
+    """Those among the names that are read. Both raise BadRowError where names are ambiguous."""
     fix: str
+
+    def are_met_by(self, names: list[str]) -> bool:
+        try:
+            return self.suffice(names)
+        except BadRowError:
+            return False
 
 
 @dataclass(frozen=True)
@@ -37,6 +43,7 @@ class _Row:
     line: int
     last_line: int
     names: list[str]
+    delimiter: str
 
     @property
     def filled(self) -> list[str]:
@@ -52,8 +59,8 @@ def table_records(lines: Iterator[str], columns: Columns, note: Note) -> Records
     head = _head(lines)
     if not "".join(head).strip():
         return
-    header, delimiter = _header(head, columns)
-    names, written = header.names, head[header.line - 1]
+    header = _header(head, columns)
+    names, delimiter, written = header.names, header.delimiter, head[header.line - 1]
     for number, line in enumerate(head[: header.line - 1], 1):
         if line.strip(f"{_DELIMITERS} \n") and not line.startswith("sep="):
             note(f"line {number}", "skipped, above the header")
@@ -84,7 +91,7 @@ def table_records(lines: Iterator[str], columns: Columns, note: Note) -> Records
         counts = f"has {len(cells)} cell(s), and the header {len(names)}"
         if "".join(cells[len(names) :]).strip():
             yield place, BadRowError(f"{counts}; {quoting}")
-        elif len(cells) < len(names) and not columns.suffice(names[: len(cells)]):
+        elif len(cells) < len(names) and not columns.are_met_by(names[: len(cells)]):
             yield place, BadRowError(f"{counts}; add the missing ones, or {quoting}")
         elif (joined := _joins_rows(cells, parting)) and parting == "\t":
             message = f"has a quote that joins {joined} lines, each of which has a whole row's tabs"
@@ -124,57 +131,57 @@ def _rows(head: list[str], delimiter: str) -> list[_Row]:
     reader, rows, line = csv.reader(head, delimiter=delimiter, skipinitialspace=True), [], 1
     for cells in reader:
         if names := _names(cells):
-            rows.append(_Row(line, reader.line_num, names))
+            rows.append(_Row(line, reader.line_num, names, delimiter))
         line = reader.line_num + 1
     return rows
 
 
-def _header(head: list[str], columns: Columns) -> tuple[_Row, str]:
-    """And its delimiter, which in Excel depends on the computer's language.
-
-    The names that we know show both, in a row that has nothing but a title above it.
-    """
+def _header(head: list[str], columns: Columns) -> _Row:
+    """The names that we know show it, and its delimiter, which in Excel depends on the language."""
     delimiters = sorted(_DELIMITERS, key=lambda d: sum(d in line for line in head), reverse=True)
-    found: list[tuple[_Row, str]] = []
+    found: list[_Row] = []
+    faults: list[UnreadableError] = []
     for delimiter in delimiters:
         rows = _rows(head, delimiter)
         for index, row in enumerate(rows[:_HEADER_WITHIN_LINES]):
-            is_lone = len(row.names) == 1 and delimiter != delimiters[0] and index > 0
+            # Under another delimiter than the file's, a line within a quoted cell looks like a row.
+            if len(row.names) == 1 and index and delimiter != delimiters[0]:
+                continue
             try:
-                if not is_lone and columns.suffice(row.names) and _is_header(rows, index, columns):
-                    found.append((row, delimiter))
+                if _is_below_a_title(rows, index, columns) and columns.suffice(row.names):
+                    found.append(row)
             except BadRowError as error:
-                raise UnreadableError(row.line, str(error)) from None
+                faults.append(UnreadableError(row.line, str(error)))
     if not found:
-        first = next(iter(_rows(head, delimiters[0])), _Row(1, 1, []))
-        written = head[first.line - 1].strip()[:80]
-        raise UnreadableError(
-            first.line, f"is {written!r}, which has no known column; {columns.fix}"
-        )
+        line = next((row.line for row in _rows(head, delimiters[0])), 1)
+        message = f"is {head[line - 1].strip()[:80]!r}, which has no known column; {columns.fix}"
+        raise faults[0] if faults else UnreadableError(line, message)
     found.sort(
-        key=lambda each: (each[0].line, -len(each[0].filled), each[1] not in head[each[0].line - 1])
+        key=lambda row: (row.line, -len(row.filled), row.delimiter not in head[row.line - 1])
     )
-    first, wider = found[0][0], [each for each in found if len(each[0].filled) > 1]
+    first, wider = found[0], next((row for row in found if len(row.filled) > 1), None)
     # A title may be a column's name too.
-    if len(first.filled) == 1 and wider and wider[0][0].has_only_names:
-        between = head[first.last_line : wider[0][0].line - 1]
+    if len(first.names) == 1 and wider and wider.has_only_names:
+        between = head[first.last_line : wider.line - 1]
         if sum(bool(line.strip(f"{_DELIMITERS} \n")) for line in between) < _TITLE_LINES:
-            return wider[0]
-    return found[0]
+            return wider
+    return first
 
 
-def _is_header(rows: list[_Row], index: int, columns: Columns) -> bool:
-    """Whether the rows above it are a title. If one may be the header, this row is data."""
+def _is_below_a_title(rows: list[_Row], index: int, columns: Columns) -> bool:
+    """Or below nothing. If a row above it may be the header, this one is data."""
     row, above = rows[index], rows[:index]
     if not above:
         return True
     if len(row.names) == 1:
-        is_parted = row.line > above[-1].last_line + 1
-        is_title = not re.fullmatch(r"\w+", "".join(above[0].names)) and index <= _TITLE_LINES
-        is_table = sum(len(each.filled) > 1 for each in above) > 1
-        return not is_table and (is_parted or is_title)
+        if sum(len(each.filled) > 1 for each in above) > 1 or index > _TITLE_LINES:
+            return False
+        is_one_word = re.fullmatch(r"\w+", " ".join(above[0].names))
+        return not is_one_word or (index == 1 and row.line > above[0].last_line + 1)
     if all(len(each.filled) == 1 for each in above):
         return row.has_only_names or all(len(below.names) > 1 for below in rows[index + 1 :][:1])
-    is_wider = all(len(each.names) < len(row.names) for each in above)
-    is_known = set(row.filled) == set(columns.used(row.names))
-    return row.has_only_names and (is_wider or (is_known and index <= _TITLE_LINES))
+    if not row.has_only_names:
+        return False
+    if all(len(each.names) < len(row.names) for each in above):
+        return True
+    return index <= _TITLE_LINES and set(row.filled) == set(columns.used(row.names))

@@ -263,11 +263,13 @@ class Template:
     @cached_property
     def _markers(self) -> set[str]:
         heading = self._prompt.partition(_QUESTION["content"])[2].strip()
-        found = {*self._control.findall(self._sample), *_TAG.findall(self._sample), heading}
-        return found - {""}
+        found = {*self._control.findall(self._prompt), *_TAG.findall(self._prompt), heading}
+        # A question may well speak of these: <s> is also HTML.
+        return found - {"", "<s>", "</s>", "<think>", "</think>"}
 
     def is_applied_to(self, text: str) -> bool:
-        return any(marker in text for marker in self._markers)
+        start = self._tokenizer.bos_token
+        return bool(start and text.startswith(start)) or any(m in text for m in self._markers)
 
     def spelled_out(self) -> list[str]:
         """What looks like a control token, and is none to the tokenizer."""

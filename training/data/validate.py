@@ -29,6 +29,7 @@ from zerolab.training.data.values import (
     Record,
     is_filled,
     lacks,
+    shown,
 )
 from zerolab.training.errors import RunError
 
@@ -143,7 +144,7 @@ class Reading:
             self._notes["with other parts left out"].add(place)
 
     def notes(self) -> list[str]:
-        names = ", ".join(f'"{name[:40]}"' for name in list(self._unread)[:_MOST_NAMES])
+        names = ", ".join(shown(name[:38]) for name in list(self._unread)[:_MOST_NAMES])
         tallies = {f"dropped, {DROP_REASONS[key]}": rows for key, rows in self.dropped.items()}
         return [
             *self._remarks,

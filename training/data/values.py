@@ -4,9 +4,11 @@ import json
 import math
 from typing import Any, Self
 
+from zerolab.training.contract.data_settings import FLAG_KEYS
+
 Record = dict[str, Any]
 
-_TRUTH = {"true": True, "false": False, "1": True, "0": False, "1.0": True, "0.0": False}
+MAP_COLUMNS = "say which is which in the run, like columns: {prompt: question, completion: answer}"
 
 
 class BadRowError(Exception):
@@ -75,17 +77,22 @@ def list_at(record: Record, key: str) -> list[Any]:
     return value if isinstance(value, list) else []
 
 
+def flags_in(record: Record) -> Record:
+    """The keys that say whether a row or a turn is learned, unless they are null or blank."""
+    return {key: record[key] for key in FLAG_KEYS if record.get(key) not in (None, "")}
+
+
 def truth_of(key: str, value: object) -> bool | None:
     """What a flag such as `weight` says, or None if it says something else than yes or no."""
-    word = str(value).strip().lower()
-    if key == "label" and not word.isalpha():  # 0 and 1 may well be two classes
+    if (word := str(value).strip().lower()) in ("true", "false"):
+        return word == "true"
+    try:
+        # As a label, 0 and 1 may well be two classes.
+        return None if key == "label" else {0.0: False, 1.0: True}.get(float(word))
+    except ValueError:
         return None
-    return _TRUTH.get(word)
 
 
 def lacks(record: Record, wanted: str) -> BadRowError:
     keys = [str(key)[:40] for key in list(record)[:12]]
     return BadRowError(f"has the keys {keys} but no {wanted}; {MAP_COLUMNS}")
-
-
-MAP_COLUMNS = "say which is which in the run, like columns: {prompt: question, completion: answer}"

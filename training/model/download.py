@@ -44,6 +44,21 @@ def download(model: ModelSource, folder: Path | None = None) -> Path:
     raise RunError(f"{model.name} has no weights named {' or '.join(_WEIGHTS)}")
 
 
+def download_small_files(name: str, revision: str | None = None) -> Path:
+    """A model's config and tokenizer, into Hugging Face's own cache."""
+    import huggingface_hub as hub
+
+    patterns = list(SMALL_FILES)
+    try:
+        return Path(
+            hub.snapshot_download(
+                name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"
+            )
+        )
+    except Exception as error:  # the hub's client passes on the errors of its HTTP library
+        raise RunError(f"could not download the tokenizer of {name}: {error}") from None
+
+
 def download_once(model: ModelSource, folder: Path) -> None:
     """Fills the lab's model cache. `folder` appears only when it is whole."""
     if folder.exists():

@@ -1,5 +1,6 @@
 """zerolab data"""
 
+import os
 import re
 from collections import Counter
 from dataclasses import asdict
@@ -47,6 +48,7 @@ def data(
     from zerolab.jobs.planned import plan_target
     from zerolab.jobs.target import find_target
 
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # for a few small files
     planned = plan_target(find_target(stack, run, here), check_memory=False)
     with transfer_progress() as progress:
         preview = preview_data(planned, rows, first, progress)

@@ -14,12 +14,13 @@ from zerolab.training.data.columns import plain_name
 from zerolab.training.data.lines import Records
 from zerolab.training.data.readers import TABLE_SUFFIXES, read_records
 from zerolab.training.data.tables import Columns
-from zerolab.training.data.values import BadRowError, Record, is_filled, parsed
+from zerolab.training.data.values import BadRowError, Record, is_filled, parsed, shown
 
 MAX_PROMPTS = 1_000_000
 MAX_FILE_BYTES = 2**28
 _FAULTS_SHOWN = 5
 _KEYS = ("prompt", "messages", "system")
+_ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 _WITH_KEYS = (*TABLE_SUFFIXES, *JSON_LINES_SUFFIXES)
 
 log = logging.getLogger(__name__)
@@ -123,6 +124,9 @@ def _conversation(messages: Any) -> list[Record]:
     is_list = isinstance(messages, list)
     if not (is_list and all(isinstance(m, dict) and "role" in m for m in messages)):
         raise BadRowError('needs "messages" like [{"role": "user", "content": "..."}]')
+    messages = [{**message, "role": plain_name(message["role"])} for message in messages]
+    if unknown := [message["role"] for message in messages if message["role"] not in _ROLES]:
+        raise BadRowError(f"has {shown(unknown[0])} as a role; use system, user, assistant or tool")
     asked = messages[:-1] if messages and messages[-1]["role"] == "assistant" else messages
     if not asked:
         raise BadRowError('has no question in its "messages"; add one, or remove the row')

@@ -8,7 +8,7 @@ import tempfile
 from fnmatch import fnmatch
 from pathlib import Path
 
-from zerolab.errors import UnreachableError, UsageError, ZerolabError
+from zerolab.errors import UnreachableError, UsageError
 from zerolab.jobs.planned import PlannedRun
 from zerolab.jobs.storage import inputs, transfer
 from zerolab.jobs.storage.chat_templates import read_template
@@ -16,7 +16,8 @@ from zerolab.models.lock import is_shared
 from zerolab.training.contract.folder import CONTRACT_FOLDER
 from zerolab.training.contract.preview import PREVIEW_FILE, Preview, Request
 from zerolab.training.contract.records import ChatTemplate, Submission
-from zerolab.training.model.download import SMALL_FILES
+from zerolab.training.errors import RunError
+from zerolab.training.model.download import SMALL_FILES, download_small_files
 
 
 def preview_data(
@@ -87,7 +88,10 @@ class _Fetcher:
     def _model(self) -> str:
         model = self._run.model
         if model.kind == "hub":
-            return _small_files_from_hub(model.name, model.revision)
+            try:
+                return str(download_small_files(model.name, model.revision))
+            except RunError as error:
+                raise UnreachableError(str(error)) from None
         if not self._is_in_lab(model.name):
             return str(inputs.local_model(self._planned.file, self._run, needs_weights=False))
         folder = posixpath.dirname(model.name) if model.kind == "config" else model.name
@@ -98,16 +102,3 @@ class _Fetcher:
                     target = f"{self._folder}/lab{path}"
                     transfer.get(backend.files, path, target, True, self._progress)
         return f"{self._folder}/lab{posixpath.normpath(model.name)}"
-
-
-def _small_files_from_hub(name: str, revision: str | None) -> str:
-    import huggingface_hub as hub
-
-    try:
-        return str(
-            hub.snapshot_download(
-                name, revision=revision, allow_patterns=list(SMALL_FILES), ignore_patterns="*/*"
-            )
-        )
-    except Exception as error:  # the hub's client passes on the errors of its HTTP library
-        raise ZerolabError(f"could not download the tokenizer of {name}: {error}") from None

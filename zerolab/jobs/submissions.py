@@ -107,7 +107,7 @@ def state_of(ref: Ref, result: bytes, metrics: bytes, waiting: str) -> State:
 
 def with_data(files: Files, state: State) -> State:
     """Only a result that the run has written itself has the counts."""
-    if state.data or state.queued or state.status == "succeeded":
+    if state.data or state.queued:
         return state
     with contextlib.suppress(ValueError):  # there is none yet
         counted = files.tail(f"{state.ref.folder}/{DATA_FILE}")

@@ -60,7 +60,7 @@ def judge(history: History) -> Balance:
 
 
 def _fault(seconds: Sequence[float], tokens: Sequence[float], waiting: float) -> str:
-    rows = "Use a larger global_batch, or a sequence_length that cuts the longest rows."
+    rows = "Use a larger global_batch, or a shorter sequence_length."
     slowest = seconds.index(max(seconds))
     if (longer := _excess(seconds, slowest)) > _TOLERANCE:
         slow = f"rank {slowest} takes {longer:.0%} longer than the others"

@@ -108,10 +108,12 @@ def test_an_array_is_the_same_wherever_its_pieces_end(tmp_path_factory, texts, i
         ("d.csv", "id,kind,type\n1,prompt,completion\n", "line 1, .* has no known column"),
         ("d.csv", "prompt,id,completion\na,1\n", r"line 2, has 2 cell\(s\), .* add the missing"),
         ("d.txt", "prompt\tcompletion\na\tb\n", r"line 1, is a table's header, .*\*\.csv"),
+        ("d.txt", as_lines([{"response": "a", "answer": "b"}]), r"line 1, is JSON, .*\*\.jsonl"),
         ("d.txt", json.dumps(RECORDS, indent=1), r"line 1, is JSON, .*\*\.json"),
         ("d.jsonl", as_lines([{"text": "a", "Text": "b"}]), 'two columns "text"'),
         ("d.jsonl", as_lines([{"text": "a", "label": True}]), r"columns: \{label: null\}"),
         ("d.jsonl", as_lines([{**RECORDS[0], "label": 1}]), 'has 1 as its "label", and it is unc'),
+        ("d.csv", "prompt,completion,label\na,b,TRUE\nc,d\n", 'line 3, has "" as its "label"'),
         ("d.jsonl", as_lines([{**RECORDS[0], "weight": 0.5}]), 'has 0.5 as its "weight"'),
         ("d.jsonl", as_lines([{"text": "Why?", "answer": "So."}]), "that is not part of it"),
         ("d.jsonl", as_lines([{"prompt": "a", "answer": "b", "response": "c"}]), "which is meant"),
@@ -165,6 +167,11 @@ def test_a_title_above_a_lone_column_is_skipped_and_named(tmp_path):
     (file := tmp_path / "d.csv").write_text("Our notes\ntext\na\n")
     found, reading = read_examples(file)
     assert (found, reading.notes()) == ([("line 3", "a")], ["1 skipped, above the header: line 1"])
+
+
+def test_cells_that_spell_our_keys_are_data(tmp_path):
+    found = read(tmp_path / "d.csv", "text,kind\ntext,text\nprompt,completion\n")
+    assert found == [("line 2", "text"), ("line 3", "prompt")]
 
 
 def test_lines_that_a_stray_quote_may_have_joined_are_named(tmp_path):

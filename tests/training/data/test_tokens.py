@@ -67,6 +67,9 @@ TURN = "<s><|user|>\nQ<|eot|>\n<|assistant|>\n«A<|eot|>»\n"
         ({"instruction": "Q", "output": "A"}, "chat", TURN),
         ({"prompt": "Q", "completion": "A"}, None, TURN),
         ({"instruction": "Q", "output": "A"}, None, TURN),
+        ({"prompt": "Q<s>", "completion": "A"}, None, TURN.replace("Q", "Q<s>")),
+        ({"prompt": chat("Q")["messages"], "completion": chat("Q", "A")["messages"]}, None, TURN),
+        ({"prompt": "Q", "completion": chat("Q", "A")["messages"]}, None, TURN),
         ({"prompt": "<|user|>Q", "completion": "A"}, None, "<s><|user|>Q«A</s>»"),
         (chat([{"type": "text", "text": "Q"}], "A"), None, TURN),
         (

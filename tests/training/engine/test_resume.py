@@ -23,6 +23,7 @@ CASES = {
     "from3to1": (3, 1, {}),
 }
 LIKE_UNBROKEN = {"adapters": (3, 2, ADAPTERS), "decay": (2, 3, DECAY)}
+LIKE_UNBROKEN["token_rows"] = (3, 2, ADAPTERS | TIED | {"special_tokens": ["w17", "<new>"]})
 
 
 @pytest.fixture(scope="module")

@@ -3,7 +3,6 @@
 import json
 import posixpath
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import jinja2
@@ -16,6 +15,8 @@ from zerolab.plan.run.data import is_template_file
 from zerolab.training.contract.data_settings import CHATML
 from zerolab.training.contract.jobs import Inputs
 from zerolab.training.contract.records import ChatTemplate
+from zerolab.training.errors import RunError
+from zerolab.training.model import download
 
 MAX_TEMPLATE_BYTES = 2**17
 
@@ -44,9 +45,10 @@ def read_template(lab_files: Files | None, stack: Stack, run: Inputs) -> ChatTem
         elif is_template_file(written) or written.startswith((".", "/", "~")):
             raise ValueError("does not exist")
         else:
-            template = _of_model(lambda name: _from_hub(written, name))
+            folder = download.download_small_files(written)
+            template = _of_model(lambda name: files.tail(str(folder / name)))
         _check(template.text)
-    except ValueError as error:
+    except (ValueError, RunError) as error:
         fix = f"name a .jinja file in UTF-8, a model that has a chat template, or {CHATML}"
         raise ZerolabError(f"{place}: {error}", fix) from None
     return template
@@ -77,15 +79,3 @@ def _of_model(read: _Read) -> ChatTemplate:
         token["content"] for token in added or content("tokenizer.json").get("added_tokens", ())
     )
     return ChatTemplate(text=text, tokens=tuple(t for t in tokens if t.strip() and t in text))
-
-
-def _from_hub(model: str, name: str) -> bytes:
-    import huggingface_hub as hub
-
-    try:
-        return Path(hub.hf_hub_download(model, name)).read_bytes()
-    except hub.errors.RemoteEntryNotFoundError:
-        return b""
-    except Exception as error:  # the hub's client passes on the errors of its HTTP library
-        cause = " ".join(str(error).split())[:200]
-        raise ValueError(f"is no file here, and the hub did not give it ({cause})") from None
