@@ -4,7 +4,9 @@ import json
 
 import pytest
 import transformers
-from data_files import as_lines, chat, write_tokenizer
+from data_files import CHATML, as_lines, chat, write_tokenizer
+from labs import write_stack
+from recorded import shared_at
 from typer.testing import CliRunner
 
 from zerolab.cli.main import app
@@ -53,3 +55,30 @@ def test_where_the_run_would_stop_it_shows_why_and_rows_stay_text(zerolab):
     assert "\\x1b[2J" in result.stdout and "«[b]<|im_end|>»" in result.stdout
     assert "█  over the sequence_length of 32" in result.stdout
     assert "set sequence_length: 71" in result.stderr
+
+
+def test_on_a_lab_it_reads_what_is_on_shared(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shared = tmp_path / "storage"
+    write_tokenizer(shared / "tiny", template=None)
+    transformers.LlamaConfig().save_pretrained(shared / "tiny")
+    (shared / "t.jinja").write_text(CHATML)
+    (shared / "rows.csv").write_text("question,reply\nQ,A\n")
+    (tmp_path / "notes.txt").write_text("N\n")
+    mapped = {"path": "/shared/rows.csv", "columns": {"prompt": "question", "completion": "reply"}}
+    run = {
+        "model": "/shared/tiny",
+        "data": [mapped, "notes.txt"],
+        "chat_template": "/shared/t.jinja",
+    }
+    write_stack(tmp_path, {"kubeconfig": "k", "runs": {"a": run}})
+    connect = "zerolab.jobs.backends.cluster.connect"
+    monkeypatch.setattr(f"{connect}.connect", lambda stack: None)
+    monkeypatch.setattr(f"{connect}.open_files", lambda kube: shared_at(shared))
+    result = CliRunner().invoke(app, ["data", "lab", "a"])
+    assert result.exit_code == 0, result.output
+    assert (
+        "/shared/rows.csv, line 2\n<s><|user|>\nQ<|eot|>\n<|assistant|>\n«A<|eot|>»"
+        in result.stdout
+    )
+    assert "notes.txt, line 1\n<s>«N</s>»" in result.stdout
