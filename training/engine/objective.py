@@ -11,6 +11,7 @@ from zerolab.training.engine.batching import MicroBatch
 from zerolab.training.kernels import attention
 from zerolab.training.kernels.checks import UnfitError
 from zerolab.training.kernels.losses import SlicedLoss
+from zerolab.training.model.token_rows import added_logits
 from zerolab.training.patches.private_names import attention_implementation
 from zerolab.training.patches.weight_views import releasing_views
 
@@ -102,7 +103,8 @@ class Objective:
         if targets is None:
             return self._project(hidden)
         assert self.sliced
-        return self.sliced(hidden, self.head.weight, self.head.bias, targets, scale)
+        added = added_logits(self.head, hidden)
+        return self.sliced(hidden, self.head.weight, self.head.bias, targets, scale, added)
 
 
 @contextlib.contextmanager

@@ -2,7 +2,7 @@
 
 import contextlib
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +15,11 @@ from zerolab.training.model import weights
 from zerolab.training.model.architecture import model_class
 from zerolab.training.model.base_files import base_tensors
 
+Finish = Callable[[Path], None]
+"""Adds to an export's folder, before that appears under its name."""
 
-def export_model(model: Any, source: Path, folder: Path) -> None:
+
+def export_model(model: Any, source: Path, folder: Path, finish: Finish) -> None:
     """A plain transformers model, with any adapters merged into its weights.
 
     `source` is the base's folder, or a config.json if its weights were random.
@@ -31,7 +34,7 @@ def export_model(model: Any, source: Path, folder: Path) -> None:
         weight = _gathered(layout.trained[name])
         return _require_no_nan(name, _merged(weight, adapted[name]) if name in adapted else weight)
 
-    with _draft_of(folder) as draft:
+    with _draft_of(folder, finish) as draft:
         layout.write(whole, draft)
         if _first():
             weights.check(draft, sum(map(weights.elements, layout.trained.values())), layout.shapes)
@@ -47,12 +50,12 @@ def export_model(model: Any, source: Path, folder: Path) -> None:
             _copy_processor(_folder_of(source), draft)
 
 
-def export_adapter(model: Any, source: Path, folder: Path) -> None:
+def export_adapter(model: Any, source: Path, folder: Path, finish: Finish) -> None:
     """In PEFT's format."""
     import peft
 
     trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
-    with _draft_of(folder) as draft:
+    with _draft_of(folder, finish) as draft:
         gathered = {name: _require_no_nan(name, _gathered(p)) for name, p in trained.items()}
         if _first():
             # Left to decide, PEFT asks the hub whether the vocabulary has changed.
@@ -112,7 +115,7 @@ def _merged(weight: torch.Tensor | None, layer: Any) -> torch.Tensor | None:
 
 
 @contextlib.contextmanager
-def _draft_of(folder: Path) -> Iterator[Path]:
+def _draft_of(folder: Path, finish: Finish) -> Iterator[Path]:
     """`folder` appears only when it is whole."""
     draft = folder.with_name(f".partial-{folder.name}")
     if _first():
@@ -121,4 +124,5 @@ def _draft_of(folder: Path) -> Iterator[Path]:
         draft.mkdir(parents=True)
     yield draft
     if _first():
+        finish(draft)
         draft.rename(folder)

@@ -12,14 +12,16 @@ from transformers.integrations import HfDeepSpeedConfig
 
 from zerolab.training.contract.jobs import Train
 from zerolab.training.contract.spec import TrainContract
+from zerolab.training.contract.vocabulary import UNCHANGED, Vocabulary
 from zerolab.training.errors import RunError
 from zerolab.training.model import architecture
 from zerolab.training.model.adapters import with_adapters
 from zerolab.training.model.base_files import base_tensors
+from zerolab.training.model.vocabulary import add_tokens, train_new_rows
 from zerolab.training.patches import deepspeed_start, private_names, weight_names
 
 
-def load_model(contract: TrainContract, source: Path) -> Any:
+def load_model(contract: TrainContract, source: Path, vocabulary: Vocabulary = UNCHANGED) -> Any:
     """`source` is a model's folder, or a config.json for random weights."""
     run, ds_config = contract.run, contract.ds_config
     half = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -44,11 +46,13 @@ def load_model(contract: TrainContract, source: Path) -> Any:
         raise RunError("transformers did not load this model sharded; use zero: {stage: 2}")
     for name in architecture.tower_parameters(model):
         model.get_parameter(name).requires_grad_(False)
+    add_tokens(model, vocabulary)
     if run.gradient_checkpointing:
         _checkpoint_layers(model, run)
     if run.lora:
         torch.manual_seed(run.seed)  # the same adapters, whatever loading has drawn
         model = with_adapters(model, run.lora, run.model)
+        train_new_rows(model, vocabulary)
     return model.train()
 
 

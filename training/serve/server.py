@@ -1,6 +1,7 @@
 """Loads an export, and puts the server together around it."""
 
 import asyncio
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ import transformers
 
 from zerolab.training.contract.serving import Serving
 from zerolab.training.model.architecture import model_class
+from zerolab.training.serve.adapters import with_adapter
 from zerolab.training.serve.answers import Answerer
 from zerolab.training.serve.engine import Engine, start_engine
 from zerolab.training.serve.routes import Routes
@@ -19,16 +21,14 @@ _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 def _load(settings: Serving, device: str) -> tuple[Any, Any]:
     transformers.logging.disable_progress_bar()
     # The class that was trained, since an adapter names its layers.
-    model = model_class(
-        transformers.AutoConfig.from_pretrained(settings.model_path)
-    ).from_pretrained(
+    kind = model_class(transformers.AutoConfig.from_pretrained(settings.model_path))
+    model = kind.from_pretrained(
         settings.model_path, dtype=_DTYPES[settings.precision], device_map=device, use_kernels=False
     )
+    tokenizer = transformers.AutoTokenizer.from_pretrained(settings.model_path)
     if settings.adapter_path:
-        import peft  # takes seconds
-
-        model = peft.PeftModel.from_pretrained(model, settings.adapter_path).merge_and_unload()
-    return model.eval(), transformers.AutoTokenizer.from_pretrained(settings.model_path)
+        model, tokenizer = with_adapter(model, tokenizer, Path(settings.adapter_path))
+    return model.eval(), tokenizer
 
 
 async def open_server(settings: Serving, device: str) -> tuple[Routes, Engine]:

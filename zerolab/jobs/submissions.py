@@ -12,13 +12,14 @@ from zerolab.lab.schema import ADMINISTRATOR
 from zerolab.lab.stack import SHARED
 from zerolab.training.contract.folder import (
     CONTRACT_FOLDER,
+    DATA_FILE,
     LOG_FILE,
     METRICS_FILE,
     MODEL_FOLDER,
 )
 from zerolab.training.contract.formats import read_job
 from zerolab.training.contract.jobs import Job
-from zerolab.training.contract.results import Result
+from zerolab.training.contract.results import DataReport, Result
 from zerolab.training.errors import RunError
 
 RUNS = f"{SHARED}/runs"
@@ -53,6 +54,8 @@ class State:
     queued: bool = False
     """It is `starting`, and has no pods yet."""
     stepped_down: tuple[str, ...] = ()
+    data: DataReport | None = None
+    """Once its data is tokenised."""
 
     @property
     def ended(self) -> bool:
@@ -81,6 +84,7 @@ class State:
             "loss": self.last.get("loss"),
             "message": self.message,
             "stepped_down": list(self.stepped_down),
+            "data": self.data.model_dump(mode="json") if self.data else None,
             "metrics_path": f"{folder}/{METRICS_FILE}",
             "log_path": f"{folder}/{LOG_FILE}",
             "model_path": f"{folder}/{self.export}" if self.status == "succeeded" else None,
@@ -100,8 +104,18 @@ def state_of(ref: Ref, result: bytes, metrics: bytes, waiting: str) -> State:
     if result:
         ended = Result.model_validate_json(result)
         state = State(ref, ended.status, ended.error or "", recent, ended.export)
-        return replace(state, stepped_down=ended.stepped_down)
+        return replace(state, stepped_down=ended.stepped_down, data=ended.data)
     return State(ref, "running", "", recent) if recent else State(ref, "starting", waiting, [])
+
+
+def with_data(files: Files, state: State) -> State:
+    """Only a result that the run has written itself has the counts."""
+    if state.data or state.queued:
+        return state
+    with contextlib.suppress(ValueError):  # there is none yet
+        counted = files.tail(f"{state.ref.folder}/{DATA_FILE}")
+        return replace(state, data=DataReport.model_validate_json(counted))
+    return state
 
 
 def submitted_run(files: Files, ref: Ref) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from zerolab.plan.fit.choosing import Choice, choose
 from zerolab.plan.fit.room import Room
 from zerolab.plan.memory import Setting
 from zerolab.plan.run.batch import Batch, batch_options
+from zerolab.plan.run.data import token_rows
 from zerolab.plan.run.options import tunings
 from zerolab.plan.run.own_file import OwnFile
 from zerolab.plan.run.zero import Zero, run_config
@@ -44,6 +45,7 @@ class Case:
         return replace(
             setting,
             merges=merges,
+            token_rows=token_rows(self.run),
             kept_checkpoints=self.run.keep_checkpoints,
             lora_dropout=bool(self.run.lora and self.run.lora.dropout),
             capability=card.capability if card else setting.capability,

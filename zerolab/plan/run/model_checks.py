@@ -30,11 +30,14 @@ def check_model(path: RunPath, run: Run, model: Model, findings: Findings) -> No
             f"use the model's own tokenizer, or for random weights set vocab_size: {size} in its "
             f"config{or_park(path)}",
         )
-    if run.data_format == "chat" and model.tokenizer and not model.tokenizer.has_chat_template:
+    lacks_template = model.tokenizer and not (
+        model.tokenizer.has_chat_template or run.chat_template
+    )
+    if run.data_format == "chat" and lacks_template:
         findings.problem(
             path.key("data_format"),
             f"is chat, and {run.model} has no chat template",
-            "use a chat or instruct model",
+            "set `chat_template: chatml`, or use an instruct model",
         )
     if run.gradient_checkpointing and not shape.can_checkpoint:
         message = f"{shape.family} models do not support it"
