@@ -80,9 +80,9 @@ class ExportedVocabulary:
 
     def add_to_model(self, folder: Path) -> None:
         if self._vocabulary.tokenizer:
-            for older in folder.glob("chat_template.*"):
-                older.unlink()
             shutil.copytree(self._vocabulary.tokenizer, folder, dirs_exist_ok=True)
+            if (folder / "chat_template.jinja").exists():  # a processor prefers the older form
+                (folder / "chat_template.json").unlink(missing_ok=True)
         if not self._model.can_generate():
             return
         generation = copy.deepcopy(self._model.generation_config)
