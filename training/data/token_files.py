@@ -142,7 +142,8 @@ class Rows(Sequence[Row]):
         return self._count
 
     def lengths(self) -> NDArray[np.int64]:
-        lengths = np.diff(np.fromfile(self._folder / _OFFSETS, "<i8"))
+        each = [np.diff(np.fromfile(entry / _OFFSETS, "<i8")) for entry in self._entries]
+        lengths = np.concatenate(each)
         return lengths if self._chosen is None else lengths[self._chosen]
 
     @overload

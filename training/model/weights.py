@@ -103,7 +103,8 @@ class _Shards:
 
     def finish(self) -> None:
         self._flush()
-        count, places = len(self._written), {}
+        count = len(self._written)
+        places: dict[str, str] = {}
         for number, names in enumerate(self._written):
             file = f"model-{number + 1:05}-of-{count:05}.safetensors" if count > 1 else _SINGLE
             (self._folder / str(number)).rename(self._folder / file)

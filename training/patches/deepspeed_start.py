@@ -18,7 +18,7 @@ def skip_shared_memory_op() -> None:
 def lengthen_timeouts() -> None:
     """DeepSpeed gives its groups no time limit, so they get NCCL's 10 minutes. Ranks can differ by
     more in reading or writing a checkpoint."""
-    distributed_c10d.default_pg_nccl_timeout = distributed_c10d.default_pg_timeout
+    vars(distributed_c10d)["default_pg_nccl_timeout"] = torch.distributed.default_pg_timeout
 
 
 def whole_fans() -> AbstractContextManager[object]:

@@ -45,7 +45,7 @@ class Watched(TorchDispatchMode):
     """Tells `seen` the name, the arguments and the resulting tensors of each operation."""
 
     def __init__(self, seen: Callable[[str, Any, list[torch.Tensor]], None]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._seen = seen
 
     def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -38,7 +38,7 @@ def _skip_step(optimizer: Any) -> None:
     def overflow(*_: object, **__: object) -> None:
         optimizer.overflow = True
 
-    replaced = {
+    replaced: dict[str, Any] = {
         "check_grad_overflow": True,
         "check_overflow": overflow,
         "_overflow_check_and_loss_scale_update": overflow,

@@ -33,7 +33,7 @@ def trace(name: str, config: Mapping[str, Any], may_set_up: bool) -> Profiled:
     """Raises UnreachableError if there was no answer, which a later try may get."""
     python = _python(may_set_up)
     log.info("Profiling %s, which takes some seconds.", name)
-    command = [python, "-I", "-c", _START, Path(zerolab.__file__).parents[1]]
+    command: list[str | Path] = [python, "-I", "-c", _START, Path(zerolab.__file__).parents[1]]
     try:
         done = subprocess.run(
             command,

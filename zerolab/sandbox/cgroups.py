@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import time
 from pathlib import Path
@@ -71,6 +72,21 @@ def supervisor_process(groups: list[Path]) -> int | None:
     return next((pid for group in groups for pid in processes(group / _SUPERVISOR)), None)
 
 
+def thaw_killed(groups: list[Path]) -> None:
+    """On v1 a frozen process cannot die. runc freezes a container for a moment, and a machine that
+    powers off just then would leave it so, and never end."""
+    for folder in (Path(folder) for group in groups for folder, _, _ in os.walk(group)):
+        with contextlib.suppress(OSError):
+            state = folder / "freezer.state"
+            if state.read_text() != "THAWED\n" and any(map(_is_killed, processes(folder))):
+                state.write_text("THAWED")
+
+
+def _is_killed(pid: int) -> bool:
+    masks = re.findall(r"(?:Sig|Shd)Pnd:\s+(\w+)", Path(f"/proc/{pid}/status").read_text())
+    return any(int(mask, 16) >> (signal.SIGKILL - 1) & 1 for mask in masks)
+
+
 def destroy(groups: list[Path], timeout_s: float = 60) -> None:
     """Kills what runs in the groups, and removes them."""
     deadline = time.monotonic() + timeout_s
@@ -84,4 +100,5 @@ def destroy(groups: list[Path], timeout_s: float = 60) -> None:
             for folder, _, _ in os.walk(group, topdown=False):
                 with contextlib.suppress(OSError):
                     Path(folder).rmdir()
+        thaw_killed(left)
         time.sleep(0.1)

@@ -6,6 +6,7 @@ It opens its ports on the host's loopback, then starts again as process 1 of new
 When it ends, the kernel takes away every process, mount and interface inside.
 """
 
+import contextlib
 import functools
 import os
 import shutil
@@ -22,6 +23,7 @@ from zerolab.sandbox import cgroups
 from zerolab.sandbox.layout import GATEWAY, Layout
 
 _SCRIPTS = Path(__file__).parent
+_THAW_EVERY_S = 10
 _REBOOTED = (-signal.SIGHUP, 128 + signal.SIGHUP)
 
 
@@ -90,7 +92,11 @@ def run_machine(folder: Path, layout: Layout, name: str) -> None:
         for group in groups:
             cgroups.make(group)
         boot: list[str | Path] = [*unshare, "--mount-proc", "bash", _SCRIPTS / "boot.sh", *groups]
-        status = subprocess.run(boot, env=values, check=False).returncode
+        machine = subprocess.Popen(boot, env=values)
+        while (status := machine.returncode) is None:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                machine.wait(_THAW_EVERY_S)
+            cgroups.thaw_killed([group for group in groups if (group / "freezer.state").exists()])
         print(f"{name} ended with status {status}", flush=True)
         if status not in _REBOOTED:
             return

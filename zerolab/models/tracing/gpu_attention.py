@@ -63,7 +63,7 @@ def attention_of(has_flash: bool | None) -> Iterator[set[str]]:
             used.add("memory-efficient")
         if attn_mask is not None and attn_mask.dtype == torch.bool:
             attn_mask = attn_mask.to(query.dtype)
-        return _Fused.apply(query, key, value, attn_mask)
+        return _Fused.apply(query, key, value, attn_mask)  # type: ignore[no-untyped-call]
 
     attention_kernels.repeat_heads(has_flash is False)
     try:
