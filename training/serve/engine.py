@@ -235,7 +235,7 @@ class Engine:
 
 async def start_engine(model: Any, settings: Serving, ends: list[int]) -> Engine:
     """Only a trial shows whether an architecture works with transformers' paged cache."""
-    attention, engine = attention_implementation(model), None
+    attention, engine = attention_implementation(model.config), None
     try:
         engine = Engine(_Continuous(model, settings, ends), ends)
         await engine.warm_up()
