@@ -78,7 +78,7 @@ def test_the_labs_cache_gets_one_copy_of_the_weights(tmp_path):
 
 def test_without_the_hub_the_plan_says_what_it_did_not_check(tmp_path):
     plan = plan_of(tmp_path, lab_with("acme/open", check_memory=False))
-    assert "memory was not checked: it is not locked" in plan.findings.notes[0]
+    assert "memory was not checked: it is not locked" in plan.findings.notes[-1]
 
 
 @pytest.mark.parametrize(

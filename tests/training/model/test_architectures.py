@@ -22,14 +22,15 @@ def trained(tmp_path_factory, two_ranks):
         (work / name).mkdir()
         assert write_base(work / name, name if name in SAMPLE else "llama") == ""
         shapes[name], own = plan_runs(work / name, workers=2)
-        folders += own
+        # A class that is first imported under ZeRO-3 cannot be used again in that process.
+        folders += reversed(own)
     changed(work / "extra", lambda tensors: tensors.update({"mtp.fc.weight": torch.rand(3, 5)}))
     changed(work / "lacking", lambda tensors: tensors.pop("lm_head.weight"))
     contract = Contract.read(work / "extra/lora")
     model = contract.run.model.model_copy(update={"revision": REVISION})
     contract.with_run(model=model).write(work / "extra/lora")
     two_ranks(work, folders)
-    return work, shapes, re.split("case full\n", (work / "rank0.log").read_text())[1:]
+    return work, shapes, re.split("case lora\n", (work / "rank0.log").read_text())[1:]
 
 
 def changed(work, change):
