@@ -58,3 +58,4 @@ for folder in map(Path, sys.argv[3:]):
         print(f"refused: {error}", flush=True)
     print(f"{len(passes)} passes through an MLP, {max(gathered, default=0)} whole", flush=True)
     torch.distributed.barrier()
+torch.distributed.destroy_process_group()  # or a group's thread may abort the exit

@@ -42,3 +42,4 @@ for folder in map(Path, sys.argv[2:]):
     ):
         train(contract, source, shared[0])
     torch.distributed.barrier()
+torch.distributed.destroy_process_group()  # or a group's thread may abort the exit

@@ -15,8 +15,9 @@ from zerolab.training.data.preparation import prepare
 from zerolab.training.data.sampler import Sampler
 
 work, peaks = Path.cwd(), {}
-# The quickest there is: every word is the same token.
-words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0}, "?"))
+# The quickest there is: every word but a digit is the same token.
+vocabulary = {word: index for index, word in enumerate("?0123456789")}
+words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "?"))
 words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
 tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<|eot|>")
 tokenizer.chat_template = CHATML

@@ -24,7 +24,8 @@ SAVE = {
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 def test_ten_times_the_rows_take_about_the_same_memory(tmp_path):
     chance = random.Random(0)
-    halves = [chance.randbytes(384).hex(" ", 12) + " " for _ in range(2 * MANY)]
+    numbers = (" ".join(f"{number:05}") for number in range(2 * MANY))  # so that rows differ
+    halves = [f"{number} {chance.randbytes(384).hex(' ', 12)} " for number in numbers]
     pairs = list(zip(halves[::2], halves[1::2], strict=True))
     files = {f"{count}.{kind}": count for kind in SAVE for count in (FEW, MANY)}
     for name, count in files.items():

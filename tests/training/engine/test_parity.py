@@ -48,10 +48,10 @@ OTHERS = {
 }
 
 
-def write_answers(file, count):
+def write_answers(file, count, first="w50"):
     """Each row's first half is a prompt."""
     rows = [line["text"].split() for line in lines_in(write_rows(file, count))]
-    halves = [(["w50", *row[: len(row) // 2]], row[len(row) // 2 :]) for row in rows]
+    halves = [([first, *row[: len(row) // 2]], row[len(row) // 2 :]) for row in rows]
     records = ({"prompt": " ".join([*a, ""]), "completion": " ".join(b)} for a, b in halves)
     file.write_text("".join(json.dumps(record) + "\n" for record in records))
 
@@ -61,7 +61,7 @@ def work(tmp_path_factory, two_ranks):
     work = tmp_path_factory.mktemp("parity")
     data = write_rows(work / "rows.jsonl")
     write_answers(work / ANSWERS["data"], 41)
-    write_answers(work / ANSWERS["eval_data"], 17)
+    write_answers(work / ANSWERS["eval_data"], 17, "w51")
     for family in "llama", "gpt2":
         write_tiny_model(work / family, family)
     base = {"model": "./llama", "data": data.name, "workers": 2, "micro_batch": 2, **SETTINGS}
