@@ -60,6 +60,18 @@ def test_zero_3_in_two_pods_matches_plain_pytorch_and_its_log_outlives_them(lab)
     assert len(set(re.findall(r"rank \d of 2 on (\S+): ZeRO stage 3", log))) == 2
 
 
+def test_a_model_on_shared_is_checked_at_submission(lab):
+    lab.zerolab("put", "local", "tiny", "/shared/own/")
+    run = "model: /shared/own/tiny\ndata: rows.jsonl\n"
+    (lab.folder / "own.yaml").write_text(run)
+    planned = lab.report("submit", "own.yaml", "--lab", "local", "--dry-run")["runs"]["own"]
+    assert (planned["memory_checked"], planned["sequence_length"]) == (True, 32)
+    (lab.folder / "large.json").write_text('{"model_type": "llama"}')
+    lab.zerolab("put", "local", "large.json", "/shared/own/tiny/")
+    (lab.folder / "own.yaml").write_text(run.replace("tiny", "tiny/large.json"))
+    assert "does not fit" in lab.zerolab("submit", "own.yaml", "--lab", "local", status=1).stderr
+
+
 def test_a_hub_model_is_uploaded_and_learns(lab):
     report = lab.report("train", "local", "demo")
     losses = losses_in(fetch(lab, report["metrics_path"]))

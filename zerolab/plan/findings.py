@@ -12,6 +12,8 @@ class Findings:
     blockers: list[Problem] = field(default_factory=list)
     """These stop `pulumi up`, but neither `zerolab plan` nor `zerolab train --here`."""
     notes: list[str] = field(default_factory=list)
+    growth: dict[str, str] = field(default_factory=dict)
+    """The lab's keys that must grow for a run's smallest pods to have room."""
 
     def problem(self, path: str, message: str, fix: str) -> None:
         self.problems.append(Problem(path, message, fix))

@@ -20,6 +20,7 @@ from zerolab.plan.cluster.vms import VmPlan, plan_vms
 from zerolab.plan.findings import Findings
 from zerolab.plan.fit.runs import RunPlan, plan_run, with_fallbacks
 from zerolab.plan.fit.verdict import judge
+from zerolab.plan.fit.ways_out import with_room_for_the_model
 from zerolab.plan.run.own_file import OwnFile
 from zerolab.plan.run.zero import preset_named
 
@@ -100,9 +101,13 @@ def plan_runs(
         if not hardware.lab.runs[name := path.name].enabled:
             continue
         plan = partial(_plan_run, path, models[name], files.get(name))
-        if planned := plan(hardware, findings):
+        own = Findings(blockers=findings.blockers, notes=findings.notes)
+        if planned := plan(hardware, own):
             runs[name] = with_fallbacks(planned)
-            judge(path, planned, models[name], hardware, plan, findings)
+            judge(path, planned, models[name], hardware, plan, own)
+        elif own.growth:
+            own.problems = with_room_for_the_model(path, own, hardware, plan)
+        findings.problems += own.problems
     return runs
 
 

@@ -225,3 +225,26 @@ def test_examining_leaves_its_input_alone():
     before = copy.deepcopy(config)
     examine(config)
     assert config == before
+
+
+@pytest.mark.parametrize(
+    ("name", "params", "key"),
+    [
+        ("StepLR", {"step_size": 0}, "step_size"),
+        ("CosineAnnealingLR", {"T_max": "long"}, "T_max"),
+        ("CyclicLR", {"base_lr": 0.1, "max_lr": 0.2, "step_size_up": 0}, "step_size_up"),
+        ("LinearLR", {"start_factor": 0}, "start_factor"),
+        (
+            "OneCycle",
+            {"cycle_min_lr": 0.1, "cycle_max_lr": 0.2, "cycle_max_mom": 1},
+            "cycle_max_mom",
+        ),
+    ],
+)
+def test_a_schedulers_value_on_which_it_would_fail_is_refused(name, params, key):
+    problem = only_problem({"scheduler.type": name, "scheduler.params": params})
+    assert problem.path == f"scheduler.params.{key}"
+
+
+def test_a_beta_of_1_is_refused():
+    assert "below 1" in only_problem(ADAM | {"optimizer.params.betas": [0.9, 1]}).fix

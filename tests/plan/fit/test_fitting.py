@@ -37,16 +37,18 @@ def ways_out(lab):
     """The lab after each way out that its refusal names, done as the words say."""
     [problem] = planned(lab).findings.problems
     assert problem.message.startswith("does not fit")
-    found = {}
-    for way in problem.fix.split("\nor ")[:-1]:
-        found[way] = after = copy.deepcopy(lab)
-        edits = re.findall(r"((?:runs|nodes|quota|storage)\.[\w.-]+)(?:: ({.*?}|\[.*?]|\w+))?", way)
-        edited(after, {key: yaml.safe_load(value) for key, value in edits})
-        for count, like in re.findall(r"add (\d+) nodes? like (\S+)", way):
-            for number in range(int(count)):
-                place = {"host": f"new{number}", "address": f"192.0.2.{100 + number}"}
-                after["nodes"][f"new{number}"] = after["nodes"][like] | place
-    return found
+    return {way: followed(lab, way) for way in problem.fix.split("\nor ")[:-1]}
+
+
+def followed(lab, way):
+    after = copy.deepcopy(lab)
+    edits = re.findall(r"((?:runs|nodes|quota|storage)\.[\w.-]+)(?:: ({.*?}|\[.*?]|\w+))?", way)
+    edited(after, {key: yaml.safe_load(value) for key, value in edits})
+    for count, like in re.findall(r"add (\d+) nodes? like (\S+)", way):
+        for number in range(int(count)):
+            place = {"host": f"new{number}", "address": f"192.0.2.{100 + number}"}
+            after["nodes"][f"new{number}"] = after["nodes"][like] | place
+    return after
 
 
 def test_llama_8b_with_lora_plans_on_the_example_lab():
@@ -120,6 +122,16 @@ def test_70b_on_four_a100s_says_what_it_needs():
     assert [way for way, after in ways.items() if planned(after).findings.problems] == []
 
 
+@pytest.mark.parametrize("model", ["0.1b", "8b"])
+@pytest.mark.parametrize("lack", [{"quota.memory": "12Gi"}, {"quota.pods": 4}])
+def test_what_makes_room_for_the_pods_makes_room_for_the_model_too(model, lack):
+    lab = edited(example(model=model), lack)
+    [problem] = planned(lab).findings.problems
+    assert "does not fit" not in problem.message
+    for way in re.split(r"\nor |, or ", problem.fix):
+        assert planned(followed(lab, way)).findings.problems == [], way
+
+
 def test_a_way_out_that_takes_the_same_sizes_and_more_is_not_offered():
     lab = example(model="0.1b", workers=2)
     ways = ways_out(edited(lab, {"nodes.gpu-1.memory": "13Gi", "nodes.gpu-2.memory": "13Gi"}))
@@ -182,7 +194,9 @@ def test_a_slow_network_changes_the_choice_and_is_warned_of():
         edited(lab, {f"nodes.gpu-{n}.memory": "256Gi" for n in (1, 2)})
     assert "wait for the network" in str(planned(slow).findings.notes)
     assert planned(fast).findings.notes == []
-    assert chosen(slow).zero.stage == 1 < chosen(fast).zero.stage
+    # Each step then sends as little as it can: one reduction, or at stage 3 one pass.
+    assert chosen(slow).zero.stage == 1 or chosen(slow).batch.accumulation == 1
+    assert chosen(slow).choice.best.setting != chosen(fast).choice.best.setting
     assert planned(one_node("rtx-3090", 2, model="1b")).findings.notes == []
 
 
@@ -262,6 +276,11 @@ OWN = {
 }
 
 
+_CYCLE = {"type": "OneCycle", "params": {"cycle_min_lr": 1e-5, "cycle_max_lr": 1e-4}}
+ADAGRAD_CYCLE = {"optimizer": {"type": "Adagrad"}, "scheduler": _CYCLE}
+QUOTED_LENGTH = {"scheduler": {"type": "CosineAnnealingLR", "params": {"T_max": "1000"}}}
+
+
 def with_file(tmp_path, content, **run):
     (tmp_path / "ds.json").write_text(f"// mine\n{json.dumps(content, indent=1)}")
     return example(deepspeed_config="ds.json", **run)
@@ -292,6 +311,8 @@ def test_what_an_own_file_sets_stays(tmp_path):
         ({"gradient_clipping": 2}, {"gradient_clipping": 1}, "gradient_clipping", "sets 2"),
         ({"zero_optimisation": {}}, {}, "deepspeed_config", "ds.json, line 12: zero_optimisation"),
         ({"tensor_parallel": {"autotp_size": 2}}, {}, "deepspeed_config", "valid DeepSpeed"),
+        (ADAGRAD_CYCLE, {}, "deepspeed_config", "which Adagrad does not have"),
+        (QUOTED_LENGTH, {}, "deepspeed_config", "T_max"),
         ({"wandb": {"enabled": True}}, {}, "deepspeed_config", "pods do not have"),
         ({}, {"zero": {"stage": 3}}, "deepspeed_config", "keep one"),
     ],

@@ -35,6 +35,11 @@ EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 1}
         ("gpt_oss", WINDOWED | EXPERTS, None),
         ("phi", {}, None),  # its head has a bias
         ("granite", {"logits_scaling": 2.0}, "holds all logits at once: the model does more"),
+        (
+            "minicpm3",  # which scales what goes into its head
+            {"dim_model_base": 8, "num_key_value_heads": 4},
+            "holds all logits at once: the model does more",
+        ),
         ("bloom", {}, "padded, not packed: the model's attention cannot be replaced"),
         (
             "lfm2",
@@ -56,6 +61,11 @@ def test_an_architecture_trains_rightly_or_says_what_it_does_without(
     notes = [line for line in capsys.readouterr().out.splitlines() if line.startswith("note")]
     assert said in notes[-1] if said else not notes, notes
     engine.assert_like_each_row_alone()
+
+
+def test_a_model_that_sees_ahead_is_stopped_before_it_trains():
+    with pytest.raises(RunError, match="reads text in both directions"):
+        Engine("bert", hidden_dropout_prob=0, attention_probs_dropout_prob=0)
 
 
 def as_documented(query, key, value, bounds, _, __, ___, *, scale, window_size, enable_gqa):

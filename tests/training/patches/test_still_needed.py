@@ -84,3 +84,28 @@ def test_replica_port_has_no_setting():
     from ray.serve._private import replica
 
     assert 'add_port_to_grpc_server(self._server, "[::]:0")' in inspect.getsource(replica)
+
+
+def test_attention_kernels_are_not_chosen_by_the_card():
+    from transformers.integrations import sdpa_attention
+
+    source = inspect.getsource(sdpa_attention)
+    assert "def use_gqa_in_sdpa" in source
+    assert "get_device_capability" not in source
+
+
+def test_deepspeeds_groups_get_no_time_limit():
+    backend = importlib.import_module("deepspeed.comm.torch")
+    assert "timeout" not in inspect.getsource(backend.TorchBackend.new_group)
+
+
+def test_a_rehearsal_has_no_public_way_to_discard_gradients():
+    assert not [word for word in ("discard", "skip_step") if public(DeepSpeedEngine, word)]
+
+
+def test_the_zero_3_loader_does_not_treat_weight_names_as_the_other_does():
+    from transformers.integrations import deepspeed as integration
+
+    source = inspect.getsource(integration)
+    assert "model_to_load._weight_conversions = weight_mapping" in source
+    assert "ds_shape" not in source

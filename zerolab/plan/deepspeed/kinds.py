@@ -120,6 +120,19 @@ class Several(Kind):
 
 
 @dataclass(frozen=True)
+class Unquoted(Kind):
+    """A number that DeepSpeed hands on to torch as it is written."""
+
+    number: Kind = field(default_factory=Real)
+
+    def read(self, value: Any) -> Any:
+        read = self.number.read(value)
+        if isinstance(value, str):
+            raise BadValueError(f"{shown(value)} is text", f"write {read}, without quotes")
+        return read
+
+
+@dataclass(frozen=True)
 class Block:
     keys: dict[str, "Kind | Block"]
     strict: bool = True

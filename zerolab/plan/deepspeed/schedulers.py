@@ -2,7 +2,17 @@
 
 from zerolab.plan.deepspeed.draft import LEARNING_RATE, PEAK_RATE, Draft
 from zerolab.plan.deepspeed.keys import OFF, ON, POSITIVE
-from zerolab.plan.deepspeed.kinds import Beta, Block, Choice, Kind, Real, Several, Text, Whole
+from zerolab.plan.deepspeed.kinds import (
+    Beta,
+    Block,
+    Choice,
+    Kind,
+    Real,
+    Several,
+    Text,
+    Unquoted,
+    Whole,
+)
 from zerolab.plan.deepspeed.optimizers import check_type
 
 _LAST = {"last_batch_iteration": Whole(-1, least=-1)}
@@ -82,7 +92,10 @@ _TORCH_SCHEDULERS: dict[str, dict[str, Kind]] = {
     "StepLR": {"step_size": _STEPS, "gamma": Real()},
 }
 SCHEDULERS = OWN_SCHEDULERS | {
-    name: keys if name == "ReduceLROnPlateau" else keys | _EPOCH
+    name: {
+        key: Unquoted(kind.default, kind) if isinstance(kind, Real) else kind
+        for key, kind in (keys if name == "ReduceLROnPlateau" else keys | _EPOCH).items()
+    }
     for name, keys in _TORCH_SCHEDULERS.items()
 }
 REQUIRED = {

@@ -11,7 +11,7 @@ from pydantic import BaseModel
 
 from zerolab.lab.problems import Problem, RunPath
 from zerolab.lab.schema import Lab
-from zerolab.lab.units import GIB, format_size
+from zerolab.lab.units import GIB, format_size, parse_cpu, parse_size
 from zerolab.plan.cluster.computer import RESERVED_BYTES
 from zerolab.plan.cluster.hardware import Hardware, plan_hardware
 from zerolab.plan.cluster.nodes import NodePlan
@@ -29,6 +29,7 @@ _MOST_NEW_NODES = 32
 _NEW = "NEW"  # in no name that a lab file can have
 _DISK_STEP_BYTES = 50 * GIB
 _COMPUTERS_RAM = "RAM"
+_SMALLER = "use a smaller model or larger cards"
 
 
 @dataclass(frozen=True)
@@ -61,10 +62,44 @@ def refusal(path: RunPath, run: RunPlan, hardware: Hardware, plan: Planner) -> P
         least = min(unloaded, key=lambda candidate: candidate.estimate.gpu_required_bytes)
         lines.append(f"without offload, even {least} needs {least.uses['gpu']}")
     ways = [str(way) for way in _Search(path, run, hardware, plan).ways()]
-    ways = ways or ["use a smaller model or larger cards"]
+    ways = ways or [_SMALLER]
     parking = "park the run with `enabled: false`, or " * path.in_lab_file
     ways.append(f"{parking}overrule this with `check_memory: false`")
     return Problem(str(path), "\n".join(lines), "\nor ".join(ways))
+
+
+def with_room_for_the_model(
+    path: RunPath, found: Findings, hardware: Hardware, plan: Planner
+) -> list[Problem]:
+    """`found` says that even the smallest pods lack room. What it offers may not hold the model."""
+
+    def fits(run: RunPlan | None) -> bool:
+        return not (run and run.choice and run.request.run.check_memory) or run.choice.fits
+
+    def mended(problem: Problem) -> Problem:
+        fix, offer, workers = problem.fix.partition(f", or set {path.key('workers')}: ")
+        fewer = {RunPath(path.name).key("workers"): int(workers)} if offer else None
+        keeps_offer = fewer and fits(_replanned(hardware, plan, fewer)[1])
+        return replace(problem, fix=(larger or fix) + (offer + workers if keeps_offer else ""))
+
+    parsers = {"memory": parse_size, "cpu": parse_cpu}
+    growth = {k: parsers.get(k.rpartition(".")[2], int)(v) for k, v in found.growth.items()}
+    grown_hardware, grown = _replanned(hardware, plan, growth)
+    larger = ""
+    if grown and not fits(grown):
+        ways = _Search(path, grown, grown_hardware, plan).ways() or [_Way(words=(_SMALLER,))]
+        larger = "\nor ".join(str(replace(w, sizes={**found.growth, **w.sizes})) for w in ways)
+    return [mended(each) if each.path == str(path) else each for each in found.problems]
+
+
+def _replanned(
+    hardware: Hardware, plan: Planner, edits: Mapping[str, object]
+) -> tuple[Hardware, RunPlan | None]:
+    findings, lab = Findings(), _edited(hardware.lab, edits)
+    edited = replace(hardware, lab=lab) if hardware.is_computer else plan_hardware(lab, findings)
+    edited = replace(edited, gpu_limit=hardware.gpu_limit, found_card=hardware.found_card)
+    planned = plan(edited, findings)
+    return edited, None if findings.problems else planned
 
 
 class _Search:
@@ -108,15 +143,7 @@ class _Search:
     def _replanned(self, edits: Mapping[str, object]) -> tuple[Hardware, RunPlan | None]:
         if not edits:
             return self._hardware, self._planned
-        findings = Findings()
-        lab = _edited(self._hardware.lab, edits)
-        if self._hardware.is_computer:
-            hardware = replace(self._hardware, lab=lab)
-        else:
-            hardware = plan_hardware(lab, findings)
-        limit, card = self._hardware.gpu_limit, self._hardware.found_card
-        planned = self._plan(replace(hardware, gpu_limit=limit, found_card=card), findings)
-        return hardware, None if findings.problems else planned
+        return _replanned(self._hardware, self._plan, edits)
 
     def _completed(self, way: _Way, nvme: bool = False) -> _Way | None:
         """With the least RAM and disk that it still takes. None if no card would hold it."""

@@ -87,6 +87,7 @@ def place_workers(
         message = f"takes {count} pods with Ray's own and the file pod; the quota has {allowed}"
         fix = f"set quota.pods: {count}{_or_fewer(path, run, workers, hardware)}"
         findings.problem(str(path), message, fix)
+        findings.growth["quota.pods"] = str(count)
     return placement
 
 
@@ -221,12 +222,14 @@ def _rank_share(
     needed = given or least
     if given and given < least:
         message = f"{show(given)} is too little for a Ray worker"
-        findings.problem(
-            path.key(f"{measure.key}_per_worker"), message, f"use at least {show(least)}"
-        )
+        fix = f"use at least {show(least)}"
+        if keys := raises(measure, least, placement, hardware):
+            fix += f", and set {' and '.join(f'{key}: {size}' for key, size in keys.items())}"
+        findings.problem(path.key(f"{measure.key}_per_worker"), message, fix)
     elif needed > most:
         lower = f"use {show(most)}, or " if most >= least else ""
         keys = raises(measure, needed, placement, hardware)
+        findings.growth |= {} if given else keys
         findings.problem(
             path.key(f"{measure.key}_per_worker") if given else str(path),
             f"a worker needs {show(needed)} {measure.noun}, and with {workers} of them beside "
