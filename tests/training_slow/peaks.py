@@ -7,12 +7,13 @@ import gc
 import sys
 from pathlib import Path
 
+import ray.train.torch  # noqa: F401 - which a real rank holds too
 import torch
 
 from zerolab.training.contract.spec import Contract
 from zerolab.training.data.preparation import prepare
 from zerolab.training.engine.loop import train
-from zerolab.training.patches.lazy_tensors import return_freed_memory
+from zerolab.training.patches.heap import return_freed_memory
 
 torch.distributed.init_process_group("gloo", f"file://{sys.argv[1]}/meeting", rank=0, world_size=1)
 for folder in map(Path, sys.argv[1:]):

@@ -116,6 +116,8 @@ class Train(Job, TrainSettings):
     sequence_length: int
     epochs: int
     gradient_checkpointing: bool = False
+    maps_tensors: bool = False
+    """On CPUs: whether large tensors stay off the heap, which is slower and leaves no holes."""
     checkpointed_layers: int | None = None
     """With `gradient_checkpointing`, how many of the first layers. None means all."""
     fallbacks: tuple[Fallback, ...] = ()

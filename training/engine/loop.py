@@ -28,7 +28,7 @@ from zerolab.training.methods import METHODS
 from zerolab.training.model.export import export_adapter, export_model
 from zerolab.training.model.loading import load_model
 from zerolab.training.model.vocabulary import ExportedVocabulary
-from zerolab.training.patches import deepspeed_start, swap_io
+from zerolab.training.patches import deepspeed_start, heap, swap_io
 from zerolab.training.telemetry import peaks
 from zerolab.training.telemetry.metrics import Metrics, Step
 from zerolab.training.telemetry.peaks import GpuPeaks, Recorder
@@ -51,6 +51,8 @@ def train(contract: TrainContract, source: Path, tokens: Path) -> None:
     warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated", FutureWarning)
     deepspeed.init_distributed(torch.distributed.get_backend())
     rank = torch.distributed.get_rank()
+    if contract.run.maps_tensors:
+        heap.map_large_blocks()
     if contract.run.pods:  # an image's OMP_NUM_THREADS would hold CPU Adam to fewer
         torch.set_num_threads(contract.run.pods.rank_threads)
     with Recorder(contract, rank, _gpu_peaks()) as memory, scratch.swapping(contract) as swapping:

@@ -15,7 +15,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from zerolab.training.errors import RunError
 from zerolab.training.model.architecture import tower_parameters
 from zerolab.training.model.base_files import Tensors
-from zerolab.training.patches.lazy_tensors import return_freed_memory
+from zerolab.training.patches.heap import return_freed_memory
 from zerolab.training.patches.weight_names import WithWholeShapes, loaded_as
 
 SHARD_BYTES = 512 * 2**20

@@ -1,19 +1,14 @@
 """Tensors that stay in their file, which torch allows only through a private constructor."""
 
-import ctypes
 from collections.abc import Callable
 from typing import Any, Self
 
 import torch
 from torch.utils._pytree import tree_map_only
 
+from zerolab.training.patches.heap import return_freed_memory
+
 _HOST = torch.device("cpu")
-
-
-def return_freed_memory() -> None:
-    """glibc keeps freed blocks of under 32 MiB, and under ZeRO-3 they add up to most of a model."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
 
 
 class OnDisk(torch.Tensor):

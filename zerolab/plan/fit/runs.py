@@ -179,6 +179,7 @@ def _with_choice(spec: Train, candidate: Candidate) -> Train:
     chosen = {
         "gradient_checkpointing": candidate.setting.checkpointing,
         "checkpointed_layers": candidate.setting.checkpointed_layers,
+        "maps_tensors": candidate.estimate.maps_tensors,
         "predicted": peaks_of(candidate),
     }
     return spec.model_copy(update=chosen)

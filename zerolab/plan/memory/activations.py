@@ -73,7 +73,9 @@ def _adapter_bytes(shape: Shape, setting: Setting) -> int:
     narrow = shape.layers * len(shape.lora_names) * setting.width_bytes * setting.lora_rank
     # With dropout each adapter has a mask, and an input of its own. Without, they share some.
     copies = _mask_bytes(setting) * shape.lora_inputs
-    copies += setting.width_bytes * min(shape.lora_inputs, 4 * shape.layers * shape.hidden_size)
+    shared = 4 - 2 * ("qkv_proj" in shape.lora_names) - ("gate_up_proj" in shape.lora_names)
+    shared_inputs = min(shape.lora_inputs, shared * shape.layers * shape.hidden_size)
+    copies += setting.width_bytes * shared_inputs
     return narrow + copies * setting.lora_dropout
 
 

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
-from zerolab.lab.units import MIB
+from zerolab.lab.units import GIB, MIB
 from zerolab.models.shapes import Shape
 from zerolab.plan.memory import host
 from zerolab.plan.memory.activations import activations
@@ -30,6 +30,10 @@ _SHARED_MEMORY_BYTES_PER_RANK = 256 * MIB
 # For this model's own error, and for the holes left by tensors that come and go in every step.
 _ERROR = 0.05
 _FRAGMENTATION = 0.15
+# On CPUs, the heap's holes come to this share of the activations at worst. Where there are more of
+# those than the limit, the loop keeps tensors off the heap.
+_HEAP_HOLES = 0.6
+_MOST_HEAP_ACTIVATION_BYTES = GIB
 # Ray's processes in a worker pod, as measured, and the object store that our pods give it.
 _RAY_BYTES = (768 + 200) * MIB
 # Ray kills its workers at this share of the pod's limit.
@@ -56,6 +60,7 @@ class Estimate:
     export_bytes: int
     """The whole model, and with LoRA the adapters beside it."""
     kept_checkpoints: int = 2
+    maps_tensors: bool = False
 
     @property
     def gpu_allocated_bytes(self) -> int:
@@ -116,17 +121,26 @@ def estimate(shape: Shape, setting: Setting) -> Estimate:
 
     training = {"process": host.process_bytes(setting), **host.offloaded(shape, setting, counts)}
     between_steps = sum(training.values())
+    activation_bytes = device.activations.kept_bytes + device.activations.working_bytes
+    maps_tensors = not on_gpu and activation_bytes > _MOST_HEAP_ACTIVATION_BYTES
+    most_slack = 0
     if not on_gpu:
         between_steps += sum(resident.values())
-        slack = peak.fullest_bytes * (1 + _FRAGMENTATION) - sum(peak.terms.values())
-        training = add(training, {**peak.terms, "allocator slack": int(slack)})
+        usual = int(_FRAGMENTATION * peak.fullest_bytes)
+        holes = int(_HEAP_HOLES * min(activation_bytes, _MOST_HEAP_ACTIVATION_BYTES))
+        slack, most_slack = 0 if maps_tensors else usual, max(usual, holes)
+        beyond = peak.fullest_bytes - sum(peak.terms.values())
+        training = add(training, {**peak.terms, "fullest rank": beyond, "allocator slack": slack})
     starting = {
         "process": host.process_bytes(setting, started_only=True),
         "start-up copy": host.starting_bytes(setting, counts, peak.flattens_on_host),
     }
     _, host_terms = fullest({"training": training, START_UP: starting})
     peaks = {
-        "training": sum(host_terms.values()),
+        "training": max(
+            sum(host_terms.values()),
+            sum({**training, "allocator slack": most_slack}.values()),
+        ),
         "loading": between_steps + host.loading_bytes(shape, setting),
         "saving": between_steps + host.saving_bytes(setting, counts),
         "resuming": between_steps + host.resuming_bytes(setting, counts, states),
@@ -146,6 +160,7 @@ def estimate(shape: Shape, setting: Setting) -> Estimate:
         checkpoint_bytes=_checkpoint_bytes(setting, counts, states),
         export_bytes=setting.width_bytes * (counts.total if setting.merges else counts.trained),
         kept_checkpoints=setting.kept_checkpoints,
+        maps_tensors=maps_tensors,
     )
 
 
