@@ -15,8 +15,8 @@ def map_large_blocks() -> None:
     """Gives each block of 2 MiB or more pages of its own, which are returned as it is freed.
 
     On the heap, a freed tensor's block is too small for the next one of its size, which must be
-    aligned within it. Such holes have come to over half of a pass's activations. Mapping costs about a
-    tenth of a step's time.
+    aligned within it. Such holes have come to over half of a pass's activations. Mapping
+    costs about a tenth of a step's time.
     """
     if set_option := getattr(ctypes.CDLL(None), "mallopt", None):
         set_option(_M_MMAP_THRESHOLD, 2 * 2**20)
