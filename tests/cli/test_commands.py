@@ -32,7 +32,7 @@ def test_plan_has_the_fixed_json_keys():
     assert report["quota"]["planned"].keys() == report["quota"]["hard"].keys()
     run = report["runs"]["optimization-run"]
     keys = ("stage", "offload", "workers", "micro_batch", "accumulation")
-    assert [run[key] for key in keys] == [1, "none", 4, 8, 2]
+    assert [run[key] for key in keys] == [2, "none", 4, 16, 1]
     assert run["ds_config"]["train_batch_size"] == 64
 
 
@@ -40,7 +40,7 @@ def test_plan_takes_a_name_and_says_why_faster_settings_lost(monkeypatch):
     monkeypatch.chdir(ROOT / "docs")
     result = zerolab("plan", "four-gpus")
     assert result.exit_code == 0
-    assert "64 = 4 workers x 8 micro_batch x 2 accumulation" in result.stdout
+    assert "64 = 4 workers x 16 micro_batch x 1 accumulation" in result.stdout
     assert "stage 1, micro_batch 16, small buffers needs" in result.stdout
 
 
