@@ -31,7 +31,7 @@ def test_the_example_fills_its_four_gpus(tmp_path):
     plan = plan_of(tmp_path, example())
     run = plan.runs[RUN]
     assert plan.quota == Resources(16_000, 64 * GIB, 4, 10)
-    assert (run.batch.workers, run.batch.global_batch, run.zero.stage) == (4, 64, 1)
+    assert (run.batch.workers, run.batch.global_batch, run.zero.stage) == (4, 64, 2)
     assert [(group.pods, group.ranks_per_pod) for group in run.contract.run.pods.groups] == [(2, 2)]
     assert (plan.planned.gpus, plan.planned.pods) == (4, 5)
     assert fits(plan.planned, plan.quota)

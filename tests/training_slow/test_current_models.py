@@ -15,7 +15,7 @@ PLANNED = {
     "Qwen__Qwen3.5-27B": 27_356_728_560,
     "google__gemma-4-26B-A4B": 25_805_933_872,
     "Qwen__Qwen3-VL-8B-Instruct": 8_767_123_696,
-    "ours__mistral-small-3": 24_011_361_280,
+    "ours__mistral-small-3": 23_340_272_640,  # this config leaves its head tied
     "openai__gpt-oss-20b": 20_914_757_184,
     "Qwen__Qwen3-32B-FP8": 32_762_123_264,
     "ours__gemma-3-1b": 999_885_952,
@@ -27,7 +27,7 @@ REFUSED = {
     "nvidia__Gemma-4-31B-IT-NVFP4": "NVFP4.*made from",
     "XiaomiMiMo__MiMo-7B-Base": "has no mimo models",
     "deepseek-ai__DeepSeek-R1": "does not fit",
-    "moonshotai__Kimi-K2-Instruct": "does not fit",
+    "moonshotai__Kimi-K2-Instruct": "has no kimi_k2 models",
     "openai__gpt-oss-120b": "does not fit",
     "meta-llama__Llama-4-Scout-17B-16E-Instruct": "does not fit",
 }

@@ -15,6 +15,8 @@ from zerolab.training.contract.spec import Contract
 CAUSES = "is an encoder-decoder model|reads text in both directions"
 # BLT cuts its bytes into patches by their entropy, so its memory depends on its weights.
 CAUSES += "|cannot be known: a pass of text through this blt model"
+# xLSTM has no bf16 pass without its kernels, in plain transformers either.
+CAUSES += "|this xlstm model fails: expected m1 and m2 to have the same dtype"
 
 
 @pytest.fixture(scope="module")

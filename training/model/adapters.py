@@ -1,5 +1,6 @@
 """Puts LoRA adapters on the linear layers of a model's language part."""
 
+from collections import Counter
 from typing import Any
 
 import torch
@@ -18,6 +19,8 @@ _MAMBAS = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")
 def adaptable_layers(model: Any) -> dict[str, Any]:
     """By name, since PEFT's "all-linear" can take in fused experts, which are not linear layers."""
     head, towers = model.get_output_embeddings(), tower_parameters(model)
+    # Two adapters on one weight, as in Zamba 2's shared blocks, could not both be merged into it.
+    uses = Counter(id(p) for module in model.modules() for p in module.parameters(recurse=False))
 
     def is_plain(name: str, layer: Any) -> bool:
         # A subclass with a forward pass of its own, such as a router, returns other things.
@@ -30,6 +33,7 @@ def adaptable_layers(model: Any) -> dict[str, Any]:
         for name, layer in model.named_modules()
         if isinstance(layer, torch.nn.Linear | Conv1D)
         and layer is not head
+        and uses[id(layer.weight)] == 1
         and f"{name}.weight" not in towers
         and is_plain(name, layer)
     }

@@ -40,7 +40,7 @@ def load_model(contract: TrainContract, source: Path, vocabulary: Vocabulary = U
         with device or contextlib.nullcontext():
             model = private_names.from_config(kind, config, dtype)
     else:
-        with deepspeed_start.whole_fans(), weight_names.converting_whole():
+        with deepspeed_start.sparing_loaded_layers(), weight_names.converting_whole():
             model = _pretrained(kind, config, source, dtype, device)
     if sharding.is_zero3() and not all(hasattr(p, "ds_tensor") for p in model.parameters()):
         raise RunError("transformers did not load this model sharded; use zero: {stage: 2}")

@@ -8,6 +8,7 @@ import deepspeed
 import torch
 from deepspeed.runtime.fp16.unfused_optimizer import FP16_UnfusedOptimizer
 from torch.distributed import distributed_c10d
+from transformers import PreTrainedModel
 
 
 def skip_shared_memory_op() -> None:
@@ -21,15 +22,17 @@ def lengthen_timeouts() -> None:
     vars(distributed_c10d)["default_pg_nccl_timeout"] = torch.distributed.default_pg_timeout
 
 
-def whole_fans() -> AbstractContextManager[object]:
-    """Around loading. Some models work out a layer's fan-in though its weight is loaded already,
-    which under ZeRO-3 is empty by then."""
-    fans = torch.nn.init._calculate_fan_in_and_fan_out
+def sparing_loaded_layers() -> AbstractContextManager[object]:
+    """Around loading. Some models read a weight's shape to initialise it though it is loaded
+    already, and under ZeRO-3 it is empty by then."""
+    initialize = PreTrainedModel._initialize_weights
 
-    def of_whole(weight: torch.Tensor) -> tuple[int, int]:
-        return fans(torch.empty(getattr(weight, "ds_shape", weight.shape), device="meta"))
+    def unless_loaded(model: Any, module: torch.nn.Module, *args: Any) -> None:
+        loaded = {getattr(p, "_is_hf_initialized", False) for p in module.parameters()}
+        if loaded != {True} or list(module.buffers()):
+            initialize(model, module, *args)
 
-    return mock.patch.object(torch.nn.init, "_calculate_fan_in_and_fan_out", of_whole)
+    return mock.patch.object(PreTrainedModel, "_initialize_weights", unless_loaded)
 
 
 def forget_empty_step(engine: Any) -> None:

@@ -160,8 +160,8 @@ def test_the_smallest_card_decides_and_its_memory_can_be_given():
     lab = edited(example(model="1b"), {"nodes.gpu-1.gpus.model": "a100-80gb"})
     assert chosen(lab).room.card.name == "rtx-3090"
     before = chosen(lab).contract.run.predicted.gpu_allocated_bytes
-    after = chosen(edited(lab, {"nodes.gpu-2.gpus.memory": "12Gi"}))
-    assert after.contract.run.predicted.gpu_allocated_bytes < 12 * GIB < before
+    after = chosen(edited(lab, {"nodes.gpu-2.gpus.memory": "7Gi"}))
+    assert after.contract.run.predicted.gpu_allocated_bytes < 7 * GIB < before
 
 
 def test_a_run_can_be_kept_to_the_large_cards_and_is_told_so():

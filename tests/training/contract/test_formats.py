@@ -18,6 +18,9 @@ ADDED_SINCE = {
     "columns": {},
     "chat_template": None,
     "special_tokens": [],
+    "maps_tensors": False,
+    "checkpointed_layers": None,
+    "fallbacks": [],
 }
 
 

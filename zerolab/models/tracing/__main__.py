@@ -1,19 +1,20 @@
 """Reads a config.json on standard input, and writes its shape, or why it cannot be trained."""
 
-import contextlib
 import json
+import os
 import sys
 import warnings
 from dataclasses import asdict
 
-import torch
-import transformers
+# Libraries print as they are imported, so the result gets standard output to itself first.
+with os.fdopen(os.dup(1), "w") as result:
+    os.dup2(2, 1)
+    import torch
+    import transformers
 
-from zerolab.models.tracing.profiler import profile
+    from zerolab.models.tracing.profiler import profile
 
-warnings.simplefilter("ignore")
-transformers.logging.set_verbosity_error()
-torch.set_num_threads(1)
-with contextlib.redirect_stdout(sys.stderr):
-    found = profile(json.load(sys.stdin))
-json.dump(asdict(found), sys.stdout)
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity_error()
+    torch.set_num_threads(1)
+    json.dump(asdict(profile(json.load(sys.stdin))), result)

@@ -36,6 +36,7 @@ _HEAD_OPERATIONS = {
     "bmm",
     "arange",
     "add",
+    "add_",
 }
 _CAP_OPERATIONS = {"div", "tanh", "mul"}
 _MIXING_OPERATIONS = {"convolution"}

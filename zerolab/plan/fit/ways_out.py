@@ -82,13 +82,17 @@ def with_room_for_the_model(
         keeps_offer = fewer and fits(_replanned(hardware, plan, fewer)[1])
         return replace(problem, fix=(larger or fix) + (offer + workers if keeps_offer else ""))
 
+    def with_growth(way: _Way) -> _Way:
+        sizes = {key: size for key, size in found.growth.items() if key not in way.edits}
+        return replace(way, sizes={**sizes, **way.sizes})
+
     parsers = {"memory": parse_size, "cpu": parse_cpu}
     growth = {k: parsers.get(k.rpartition(".")[2], int)(v) for k, v in found.growth.items()}
     grown_hardware, grown = _replanned(hardware, plan, growth)
     larger = ""
     if grown and not fits(grown):
         ways = _Search(path, grown, grown_hardware, plan).ways() or [_Way(words=(_SMALLER,))]
-        larger = "\nor ".join(str(replace(w, sizes={**found.growth, **w.sizes})) for w in ways)
+        larger = "\nor ".join(str(with_growth(way)) for way in ways)
     return [mended(each) if each.path == str(path) else each for each in found.problems]
 
 
