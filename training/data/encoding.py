@@ -108,7 +108,8 @@ class Encoder:
         if isinstance(example, Chat):
             return self._chat(place, example)
         if example.as_chat and self._tokenizer.inner.chat_template:
-            if not self._tokenizer.template.is_applied_to(example.prompt):
+            questions = (m["content"] for m in example.as_chat.messages if m["role"] == "user")
+            if not any(map(self._tokenizer.template.is_applied_to, questions)):
                 self.templated_pairs += 1
                 return self._chat(place, example.as_chat)
             self._reading.note(place, "taken as written, since they hold the template's tokens")

@@ -106,9 +106,9 @@ def _or_ignore(key: str) -> str:
 
 
 def formats_of(record: Record) -> list[DataFormat]:
-    """Every format whose keys the row has. A table has null in the columns that a row lacks."""
+    """Every format whose keys the row has. A table also has the columns that a row lacks."""
     named = [(name, keys) for name, keys in KEYS if all(key in record for key in keys)]
-    filled = [(name, keys) for name, keys in named if all(record[k] is not None for k in keys)]
+    filled = [(name, keys) for name, keys in named if all(is_filled(record[k]) for k in keys)]
     return [name for name, _ in filled or named]
 
 
@@ -258,7 +258,7 @@ def _turns(row: Fields, data_format: DataFormat) -> tuple[list[Any], list[Any]]:
     asked = [*_history(row), {"role": "user", "content": question}]
     answer = _answer_turns(row, answer_key)
     # Preference data sets repeat the question in their answers' lists.
-    return [], answer if answer[0] == asked[0] else [*asked, *answer]
+    return [], answer if answer[: len(asked)] == asked else [*asked, *answer]
 
 
 def _turns_in(value: Any) -> list[Any]:

@@ -103,7 +103,8 @@ def _spans_lines(stream: TextIO, suffix: str) -> bool:
 
 
 class _JsonStream:
-    """`json.load` would hold a whole array in memory, and know no row's line."""
+    """Feeds `json` a row at a time. `json.load` would hold a whole array in memory, and ijson
+    knows no row's line, refuses NaN and turns half a character into a question mark."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream, self._decode = stream, _DECODER.raw_decode

@@ -67,6 +67,7 @@ TURN = "<s><|user|>\nQ<|eot|>\n<|assistant|>\n«A<|eot|>»\n"
         ({"instruction": "Q", "output": "A"}, "chat", TURN),
         ({"prompt": "Q", "completion": "A"}, None, TURN),
         ({"instruction": "Q", "output": "A"}, None, TURN),
+        ({"text": "", "prompt": "Q", "completion": "A"}, None, TURN),
         ({"prompt": "Q<s>", "completion": "A"}, None, TURN.replace("Q", "Q<s>")),
         ({"prompt": chat("Q")["messages"], "completion": chat("Q", "A")["messages"]}, None, TURN),
         ({"prompt": "Q", "completion": chat("Q", "A")["messages"]}, None, TURN),
@@ -173,6 +174,15 @@ def test_what_a_template_refuses_or_drops_is_named_by_line(bench):
     deaf = CHATML.replace("in messages", "in messages if m.role != 'system'")
     with pytest.raises(RunError, match=r"line 1, has a system prompt, which .* would leave out"):
         bench.trained([{**chat("Q", "A"), "system": "Q"}], deaf)
+
+
+def test_alpacas_own_wording_is_not_taken_for_a_templates(bench):
+    template = (
+        LOOP + "{{ m.content }}{{ '### Response:' if m.role == 'user' else '</s>' }}{% endfor %}"
+    )
+    assert bench.trained([{"instruction": "Q", "output": "A"}], template) == [
+        "Q### Response:«A</s>»"
+    ]
 
 
 def test_chat_needs_a_template(bench):
