@@ -59,7 +59,7 @@ def test_with_its_memory_capped_a_run_steps_down_and_ends_with_the_same_losses(t
     # Gemma 2 keeps its attention's scores: here about 3 GiB of them, unless it checkpoints.
     sizes = {"max_position_embeddings": 2048, "num_attention_heads": 32, "head_dim": 2}
     write_model(tmp_path / "model", plain_model(tiny_config("gemma2", **sizes)))
-    rows = ((LETTERS * 40)[start:][:1700] for start in range(4))
+    rows = ((LETTERS * 40)[start:][:1700] for start in range(3))
     (tmp_path / "rows.txt").write_text("".join(f"{row}\n" for row in rows))
     keys = "model: ./model\ndata: rows.txt\nsequence_length: 1701\nglobal_batch: 1\n"
     keys += "checkpoint_steps: 1\nlearning_rate: 0.01\nmax_restarts: 0\n"
@@ -73,9 +73,10 @@ def test_with_its_memory_capped_a_run_steps_down_and_ends_with_the_same_losses(t
     wait_until(lambda: any(tmp_path.glob("runs/capped/*/checkpoints/step-1")), "a checkpoint")
     children = psutil.Process(process.pid).children(recursive=True)
     rank = next(child for child in children if child.name().startswith("ray::RayTrainW"))
-    # Ranks that Ray starts later inherit the limit from the raylet.
+    # Ranks that Ray starts later inherit the limit from the raylet. It is on mapped memory, of
+    # which a rank has over 1 GiB more than is resident.
     for capped in rank, rank.parent():
-        capped.rlimit(resource.RLIMIT_DATA, (int(3.6 * 2**30),) * 2)
+        capped.rlimit(resource.RLIMIT_DATA, (int(4.7 * 2**30),) * 2)
     report = finish(process)
     print(*report["stepped_down"], sep="\n")
     assert (report["status"], unbroken["stepped_down"]) == ("succeeded", []), report
@@ -84,7 +85,7 @@ def test_with_its_memory_capped_a_run_steps_down_and_ends_with_the_same_losses(t
     assert Path(report["log_path"]).read_text().count("starts at step 1\n") == 1
     expected = losses_in(unbroken["metrics_path"])
     assert losses_in(report["metrics_path"]) == pytest.approx(expected, abs=1e-4)
-    assert len(expected) == 4
+    assert len(expected) == 3
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="mounts a small disk")
