@@ -165,3 +165,17 @@ def test_only_plan_sets_up_torch_and_then_the_lock_is_enough(tmp_path, monkeypat
         "assert not {'torch', 'transformers', 'zerolab.models.tracer'} & sys.modules.keys()"
     )
     subprocess.run([sys.executable, "-c", script, stack.file], check=True)
+
+
+def test_what_is_installed_for_tracing_is_what_pods_have(tmp_path, monkeypatch):
+    commands = []
+
+    def run(command, **_):
+        commands.append(command)
+        return subprocess.CompletedProcess(command, 0)
+
+    monkeypatch.setattr(subprocess, "run", run)
+    tracer._install(tmp_path, tracer._pins())
+    pins = [word.split("==") for word in commands[-1] if "==" in word]
+    assert {"torch", "transformers", "peft"} <= {name for name, _ in pins}
+    assert all(tracer._is_installed(name, version) for name, version in pins)

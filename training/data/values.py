@@ -86,9 +86,12 @@ def truth_of(key: str, value: object) -> bool | None:
     """What a flag such as `weight` says, or None if it says something else than yes or no."""
     if (word := str(value).strip().lower()) in ("true", "false"):
         return word == "true"
+    if key == "label":  # whose 0 and 1, or yes and no, may well be two classes
+        return None
+    if word in ("yes", "no"):
+        return word == "yes"
     try:
-        # As a label, 0 and 1 may well be two classes.
-        return None if key == "label" else {0.0: False, 1.0: True}.get(float(word))
+        return {0.0: False, 1.0: True}.get(float(word))
     except ValueError:
         return None
 

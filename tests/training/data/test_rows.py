@@ -38,6 +38,13 @@ def test_a_bad_label_is_honoured(bench):
     assert bench.report.dropped == {"masked": 1}
 
 
+def test_a_spreadsheets_yes_and_no_are_honoured_but_not_as_a_label(bench, tmp_path):
+    (file := tmp_path / "rows.csv").write_text("prompt,completion,ok\nA?,Good.,Yes\nB?,Bad.,no\n")
+    assert learned(rows_of(bench, file, "tools", columns={"train": "ok"})) == ["Good.<|eot|>"]
+    with pytest.raises(RunError, match="unclear whether"):
+        rows_of(bench, file, "tools", columns={"label": "ok"})
+
+
 def test_the_chosen_answer_can_be_learned_after_its_history(bench):
     rows = rows_of(
         bench, "preference-with-history.jsonl", "tools", columns={"completion": "chosen"}
