@@ -179,3 +179,9 @@ def test_what_is_installed_for_tracing_is_what_pods_have(tmp_path, monkeypatch):
     pins = [word.split("==") for word in commands[-1] if "==" in word]
     assert {"torch", "transformers", "peft"} <= {name for name, _ in pins}
     assert all(tracer._is_installed(name, version) for name, version in pins)
+
+
+def test_tracing_needs_no_library_that_only_training_has():
+    absent = "import sys; sys.modules |= dict.fromkeys(['deepspeed', 'ray', 'liger_kernel'])"
+    script = f"{absent}; import zerolab.models.tracing.profiler"
+    subprocess.run([sys.executable, "-c", script], check=True)

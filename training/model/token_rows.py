@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import deepspeed
 import torch
 from safetensors.torch import load_file, save_file
 
@@ -69,6 +68,8 @@ class TrainedRows:
         names = {module: name for name, module in model.named_modules()}
         for module in matrices(model):
             both = [module.weight, module.row_changes]
+            import deepspeed  # which the tracer, that needs this module, does not have
+
             with torch.no_grad(), deepspeed.zero.GatheredParameters(both, modifier_rank=0):
                 module.weight[module.row_ids] += module.row_changes
                 self._by_module[names[module]] = module.weight[module.row_ids].cpu()
