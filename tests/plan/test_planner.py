@@ -124,7 +124,7 @@ def test_a_cluster_that_exists_is_planned_without_nodes_but_not_deployed(tmp_pat
         ("quota", {"gpus": 5}, "quota.gpus", "5 is more than the 4"),
         ("quota", {"memory": "1Ti"}, "quota.memory", "use 64Gi"),
         ("quota", {"memory": "4Gi"}, "quota.memory", "holds no run"),
-        ("quota", {"memory": "10Gi"}, f"runs.{RUN}", "set quota.memory: 13Gi"),
+        ("quota", {"memory": "10Gi"}, f"runs.{RUN}", "set quota.memory: 31Gi"),
         ("quota", {"pods": 4}, f"runs.{RUN}", "quota.pods: 5"),
         ("storage", {"nfs": "nas:/a", "size": "1Ti"}, "storage.size", "its own size"),
         ("nodes.cp-1.role", "worker", "nodes", "no control plane"),
