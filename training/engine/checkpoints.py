@@ -19,7 +19,7 @@ from zerolab.training.contract.jobs import Train
 from zerolab.training.contract.resume_rules import layout
 from zerolab.training.contract.spec import Contract, TrainContract
 from zerolab.training.errors import RunError
-from zerolab.training.model.architecture import tower_parameters
+from zerolab.training.model.architecture import inside_peft, tower_parameters
 from zerolab.training.patches import resharding, swap_restore
 
 _WRITER = ".writer"
@@ -68,7 +68,7 @@ class Checkpoints:
         is_alike = True
         if (found / _DS_CONFIG).exists():
             old = Contract(old.run, json.loads((found / _DS_CONFIG).read_bytes()))
-        elif tower_parameters(_plain(engine)):
+        elif tower_parameters(inside_peft(engine.module)):
             is_alike = False
             _require_resharding(engine, found)
         _load(engine, found, None if is_alike and layout(old) == layout(contract) else old)
@@ -128,11 +128,6 @@ def _from_first(value: _Value) -> _Value:
     """Rank 0 decides, since NFS may show the others an older listing."""
     torch.distributed.broadcast_object_list(shared := [value])
     return shared[0]
-
-
-def _plain(engine: Any) -> Any:
-    model = engine.module
-    return model.get_base_model() if hasattr(model, "peft_config") else model
 
 
 def _require_resharding(engine: Any, checkpoint: Path) -> None:

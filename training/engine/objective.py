@@ -11,6 +11,7 @@ from zerolab.training.engine.batching import MicroBatch
 from zerolab.training.kernels import attention
 from zerolab.training.kernels.checks import UnfitError
 from zerolab.training.kernels.losses import SlicedLoss
+from zerolab.training.model.architecture import inside_peft
 from zerolab.training.model.token_rows import added_logits
 from zerolab.training.patches.private_names import attention_implementation
 from zerolab.training.patches.weight_views import releasing_views
@@ -20,7 +21,7 @@ class Objective:
     """Starts with the plain paths. `fast_paths` turns on those that pass their checks."""
 
     def __init__(self, model: Any) -> None:
-        self.model = model.get_base_model() if hasattr(model, "peft_config") else model
+        self.model = inside_peft(model)
         self.head = self.model.get_output_embeddings()
         self.dtype = self.model.get_input_embeddings().weight.dtype
         self.text_config = self.model.config.get_text_config()

@@ -113,3 +113,8 @@ def can_checkpoint(model: Any) -> bool:
     return bool(model.supports_gradient_checkpointing) and all(
         isinstance(layer, GradientCheckpointingLayer) for layer in layers
     )
+
+
+def inside_peft(model: Any) -> Any:
+    """The transformers model itself, with any adapters still in its layers."""
+    return model.get_base_model() if hasattr(model, "peft_config") else model

@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoTokenizer
 
 from zerolab.training.errors import RunError
 from zerolab.training.model import weights
-from zerolab.training.model.architecture import model_class
+from zerolab.training.model.architecture import inside_peft, model_class
 from zerolab.training.model.base_files import base_tensors
 
 Finish = Callable[[Path], None]
@@ -24,7 +24,7 @@ def export_model(model: Any, source: Path, folder: Path, finish: Finish) -> None
 
     `source` is the base's folder, or a config.json if its weights were random.
     """
-    plain = model.get_base_model() if hasattr(model, "peft_config") else model
+    plain = inside_peft(model)
     adapted = {
         f"{name}.weight": layer for name, layer in plain.named_modules() if hasattr(layer, "lora_A")
     }

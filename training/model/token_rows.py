@@ -5,15 +5,13 @@ size, and under ZeRO-3 needs CUDA. So training adds a small parameter to those r
 only the saved adapter has PEFT's format.
 """
 
-import json
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file, save_file
 
 from zerolab.training.kernels.losses import AddedLogits
+from zerolab.training.model.weights import shape_of
 
 
 def matrices(model: Any) -> list[Any]:
@@ -26,7 +24,7 @@ def make_trainable(model: Any, tokens: Sequence[int]) -> None:
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     for module in matrices(model):
         weight = module.weight
-        width = getattr(weight, "ds_shape", weight.shape)[1]
+        width = shape_of(weight)[1]
         zeros = torch.zeros(len(tokens), width, dtype=weight.dtype, device=weight.device)
         module.row_changes = head.row_changes = torch.nn.Parameter(zeros)
     for module in embedding, head:
@@ -55,35 +53,3 @@ def added_logits(head: Any, hidden: torch.Tensor) -> AddedLogits | None:
     if not hasattr(head, "row_changes"):
         return None
     return AddedLogits(head.row_ids, hidden @ head.row_changes.T)
-
-
-class TrainedRows:
-    """Moves the rows' changes into the weights, after the last step. Every rank must do this."""
-
-    def __init__(self, model: Any) -> None:
-        self._tokens: list[int] = []
-        self._by_module: dict[str, torch.Tensor] = {}
-        if not hasattr(model.get_input_embeddings(), "row_changes"):
-            return
-        names = {module: name for name, module in model.named_modules()}
-        for module in matrices(model):
-            both = [module.weight, module.row_changes]
-            import deepspeed  # which the tracer, that needs this module, does not have
-
-            with torch.no_grad(), deepspeed.zero.GatheredParameters(both, modifier_rank=0):
-                module.weight[module.row_ids] += module.row_changes
-                self._by_module[names[module]] = module.weight[module.row_ids].cpu()
-            self._tokens = module.row_ids.tolist()
-        for module in model.get_input_embeddings(), model.get_output_embeddings():
-            del module.row_changes, module.forward
-
-    def add_to_adapter(self, folder: Path) -> None:
-        if not self._tokens:
-            return
-        tensors = load_file(file := folder / "adapter_model.safetensors")
-        for name, rows in self._by_module.items():
-            tensors[f"base_model.model.{name}.token_adapter.trainable_tokens_delta"] = rows
-        save_file({name: t.clone() for name, t in tensors.items()}, file, {"format": "pt"})
-        config = json.loads((file := folder / "adapter_config.json").read_bytes())
-        config["trainable_token_indices"] = dict.fromkeys(self._by_module, self._tokens)
-        file.write_text(json.dumps(config, indent=2) + "\n", "utf-8")

@@ -1,15 +1,19 @@
 """Fits a model to the run's tokenizer, and has its exports stop where training's answers end."""
 
 import copy
+import json
 import shutil
 from pathlib import Path
 from typing import Any
 
 import deepspeed
 import torch
+from safetensors.torch import load_file, save_file
 
 from zerolab.training.contract.vocabulary import Vocabulary
 from zerolab.training.model import token_rows
+from zerolab.training.model.architecture import inside_peft
+from zerolab.training.model.weights import shape_of
 
 _CHUNK_ROWS = 4096
 # A row that no gradient has singled out is nearly zero, or nearly the same as other such rows.
@@ -24,7 +28,7 @@ def add_tokens(model: Any, vocabulary: Vocabulary) -> None:
     if not (added := list(vocabulary.added)):
         return
     weight = model.get_input_embeddings().weight
-    size = getattr(weight, "ds_shape", weight.shape)[0]
+    size = shape_of(weight)[0]
     if added[-1] >= size:  # many models have spare rows
         model.resize_token_embeddings(added[-1] + 1, mean_resizing=False)
     stops = [token for token in added if token in vocabulary.stops]
@@ -66,13 +70,43 @@ def _never_trained(weight: torch.Tensor, tokens: list[int]) -> list[int]:
     return [token for token, flag in zip(tokens, is_untrained.tolist(), strict=True) if flag]
 
 
+class _TrainedRows:
+    """Moves the rows' changes into the weights, after the last step. Every rank must do this."""
+
+    def __init__(self, model: Any) -> None:
+        self._tokens: list[int] = []
+        self._by_module: dict[str, torch.Tensor] = {}
+        if not hasattr(model.get_input_embeddings(), "row_changes"):
+            return
+        names = {module: name for name, module in model.named_modules()}
+        for module in token_rows.matrices(model):
+            both = [module.weight, module.row_changes]
+            with torch.no_grad(), deepspeed.zero.GatheredParameters(both, modifier_rank=0):
+                module.weight[module.row_ids] += module.row_changes
+                self._by_module[names[module]] = module.weight[module.row_ids].cpu()
+            self._tokens = module.row_ids.tolist()
+        for module in model.get_input_embeddings(), model.get_output_embeddings():
+            del module.row_changes, module.forward
+
+    def add_to_adapter(self, folder: Path) -> None:
+        if not self._tokens:
+            return
+        tensors = load_file(file := folder / "adapter_model.safetensors")
+        for name, rows in self._by_module.items():
+            tensors[f"base_model.model.{name}.token_adapter.trainable_tokens_delta"] = rows
+        save_file({name: t.clone() for name, t in tensors.items()}, file, {"format": "pt"})
+        config = json.loads((file := folder / "adapter_config.json").read_bytes())
+        config["trainable_token_indices"] = dict.fromkeys(self._by_module, self._tokens)
+        file.write_text(json.dumps(config, indent=2) + "\n", "utf-8")
+
+
 class ExportedVocabulary:
     """Every rank must make one, after the last step. Its methods complete an export's folder."""
 
     def __init__(self, model: Any, vocabulary: Vocabulary) -> None:
-        self._model = model.get_base_model() if hasattr(model, "peft_config") else model
+        self._model = inside_peft(model)
         self._vocabulary = vocabulary
-        self._rows = token_rows.TrainedRows(self._model)
+        self._rows = _TrainedRows(self._model)
 
     def add_to_adapter(self, folder: Path) -> None:
         self._rows.add_to_adapter(folder)

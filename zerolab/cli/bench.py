@@ -10,6 +10,7 @@ import typer
 from zerolab.cli.output import (
     HereOption,
     JsonOption,
+    RunArgument,
     TargetArgument,
     err,
     out,
@@ -36,9 +37,7 @@ _MEMORIES = {"gpu_allocated_bytes": "GPU", "host_bytes": "Host"}
 
 def bench(
     stack: TargetArgument = None,
-    run: Annotated[
-        str | None, typer.Argument(metavar="RUN", help="A run of the lab file, or a run file.")
-    ] = None,
+    run: RunArgument = None,
     here: HereOption = False,
     steps: Annotated[
         int, typer.Option(metavar="N", min=3, max=10_000, help="Of each trial, with 2 to warm up.")

@@ -12,6 +12,7 @@ from rich.text import Text
 from zerolab.cli.output import (
     HereOption,
     JsonOption,
+    RunArgument,
     TargetArgument,
     err,
     out,
@@ -30,9 +31,7 @@ _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 def data(
     stack: TargetArgument = None,
-    run: Annotated[
-        str | None, typer.Argument(metavar="RUN", help="A run of the lab file, or a run file.")
-    ] = None,
+    run: RunArgument = None,
     here: HereOption = False,
     rows: Annotated[
         int,

@@ -34,6 +34,9 @@ TargetArgument = Annotated[
         "With --here, or with KUBECONFIG set, optional.",
     ),
 ]
+RunArgument = Annotated[
+    str | None, typer.Argument(metavar="RUN", help="A run of the lab file, or a run file.")
+]
 HereOption = Annotated[bool, typer.Option("--here", help="On this computer, with no lab.")]
 RunsFolderOption = Annotated[
     Path | None,

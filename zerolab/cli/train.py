@@ -13,15 +13,13 @@ from zerolab.cli.following import (
     start_and_follow,
     watch,
 )
-from zerolab.cli.output import HereOption, JsonOption, RunsFolderOption, TargetArgument
+from zerolab.cli.output import HereOption, JsonOption, RunArgument, RunsFolderOption, TargetArgument
 from zerolab.errors import UsageError
 
 
 def train(
     stack: TargetArgument = None,
-    run: Annotated[
-        str | None, typer.Argument(metavar="RUN", help="A run of the lab file, or a run file.")
-    ] = None,
+    run: RunArgument = None,
     here: HereOption = False,
     output: RunsFolderOption = None,
     detach: DetachOption = False,
