@@ -78,7 +78,7 @@ def _python(may_set_up: bool) -> Path:
 def _install(folder: Path, pins: dict[str, str]) -> None:
     log.info("Setting up torch and transformers in %s, once: about 3 GB to fetch.", cache_dir())
     venv.create(folder, symlinks=True)
-    packages = [f"{name}=={pins[name]}" for name in (*_LIBRARIES, "pydantic")]
+    packages = [f"{name}=={pins[name]}" for name in (*_LIBRARIES, "pydantic", "wrapt")]
     pip = [sys.executable, "-m", "pip", "--python", str(folder / "bin/python"), "install"]
     options = ["--no-cache-dir", "--no-compile", "--disable-pip-version-check"]
     # To standard error, where its progress shows and --json is not disturbed.
