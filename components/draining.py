@@ -97,14 +97,14 @@ def _connect(scope: Scope) -> "Kube | None":
     return kube
 
 
-def _connect_within(seconds: float, scope: Scope) -> "Kube | None":
-    """The same deploy may just have restarted the control plane."""
+def _retrying(seconds: float) -> tenacity.Retrying:
+    """The same deploy may restart the control plane at any moment."""
     return tenacity.Retrying(
         retry=tenacity.retry_if_exception_type(ZerolabError),
         stop=tenacity.stop_after_delay(seconds),
         wait=tenacity.wait_fixed(3),
         reraise=True,
-    )(_connect, scope)
+    )
 
 
 def _say(text: str) -> None:
@@ -126,7 +126,7 @@ def drain(scope: Scope) -> bool:
 
     kube = None
     try:
-        if scope["nodes"] and (kube := _connect_within(_API_START_S, scope)):
+        if scope["nodes"] and (kube := _retrying(_API_START_S)(_connect, scope)):
             Drain(kube, scope["nodes"], scope["reason"], _say).now()
     except ZerolabError as error:
         warn(f"going on without draining {', '.join(scope['nodes'])}: {error.message}")
@@ -137,9 +137,12 @@ def resume(scope: Scope, patient: bool) -> None:
     """`patient` waits for an API server that has been restarted."""
     from zerolab.jobs.backends.cluster.maintenance import end_maintenance
 
-    try:
-        if scope["nodes"] and (kube := _connect_within(_API_START_S if patient else 0, scope)):
+    def end() -> None:
+        if scope["nodes"] and (kube := _connect(scope)):
             end_maintenance(kube, scope["reason"])
+
+    try:
+        _retrying(_API_START_S if patient else 0)(end)
     except ZerolabError as error:
         if patient:
             nodes = ", ".join(scope["nodes"])

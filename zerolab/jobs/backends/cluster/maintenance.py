@@ -6,9 +6,10 @@ node in maintenance is cordoned, and has an annotation for each reason, with the
 
 import time
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from decimal import Decimal
 
+import tenacity
 from kubernetes.utils import parse_quantity
 
 from zerolab.errors import UsageError
@@ -23,7 +24,7 @@ from zerolab.plan.published import HELD_ANNOTATION, MAINTENANCE_MAP, MAINTENANCE
 _NODES = path_of("nodes")
 # Members may not list nodes, so they read a copy.
 _NOTICE = path_of("configmaps", NAMESPACE, MAINTENANCE_MAP)
-_FORBIDDEN = 403
+_FORBIDDEN, _CONFLICT = 403, 409
 
 
 def _marks(node: Object) -> dict[str, str]:
@@ -84,31 +85,47 @@ def resume_node(kube: Kube, name: str) -> None:
     end_maintenance(kube, name, wholly=name)
 
 
-def begin_maintenance(kube: Kube, nodes: Collection[str], reason: str) -> None:
-    now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+@tenacity.retry(
+    retry=tenacity.retry_if_exception(lambda error: getattr(error, "status", None) == _CONFLICT),
+    stop=tenacity.stop_after_attempt(20),
+    reraise=True,
+)
+def _change_nodes(kube: Kube, change_for: Callable[[Object], Object | None]) -> None:
+    """Only as each was read, since steps of one `pulumi up` mark and unmark them side by side."""
     for node in kube.items(_NODES):
-        if (name := node["metadata"]["name"]) in nodes:
-            # Marks that an uncordon has outdated would keep the node cordoned after this drain.
-            marks = _marks(node) if since(node) else dict.fromkeys(_marks(node))
-            key = f"{MAINTENANCE_PREFIX}{reason}"
-            annotations = {**marks, key: marks.get(key) or now}
-            change = {"metadata": {"annotations": annotations}, "spec": {"unschedulable": True}}
-            kube.merge(f"{_NODES}/{name}", change)
+        if change := change_for(node):
+            change["metadata"]["resourceVersion"] = node["metadata"]["resourceVersion"]
+            kube.merge(f"{_NODES}/{node['metadata']['name']}", change)
     _tell_members(kube)
+
+
+def begin_maintenance(kube: Kube, nodes: Collection[str], reason: str) -> None:
+    key, now = f"{MAINTENANCE_PREFIX}{reason}", time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+
+    def marked(node: Object) -> Object | None:
+        if node["metadata"]["name"] not in nodes:
+            return None
+        # Marks that an uncordon has outdated would keep the node cordoned after this drain.
+        marks = _marks(node) if since(node) else dict.fromkeys(_marks(node))
+        annotations = {**marks, key: marks.get(key) or now}
+        return {"metadata": {"annotations": annotations}, "spec": {"unschedulable": True}}
+
+    _change_nodes(kube, marked)
 
 
 def end_maintenance(kube: Kube, reason: str, wholly: str | None = None) -> None:
     """Takes that reason off every node, and all reasons off the node `wholly`."""
     key = f"{MAINTENANCE_PREFIX}{reason}"
-    for node in kube.items(_NODES):
+
+    def unmarked(node: Object) -> Object | None:
         name, marks = node["metadata"]["name"], _marks(node)
         ended = [mark for mark in marks if mark == key or name == wholly]
         change: Object = {"metadata": {"annotations": dict.fromkeys(ended)}}
-        if ended and len(ended) == len(marks):
+        if len(ended) == len(marks):
             change["spec"] = {"unschedulable": None}
-        if ended:
-            kube.merge(f"{_NODES}/{name}", change)
-    _tell_members(kube)
+        return change if ended else None
+
+    _change_nodes(kube, unmarked)
     release_jobs(kube, [job for job in active_jobs(kube) if is_held(job)])
 
 
