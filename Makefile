@@ -20,8 +20,9 @@ demo-clean: environment ## Stops the demo's machines, and deletes their disks an
 test: environment
 	pytest $(addprefix --ignore tests/,cluster proxmox training_slow upgrade vm)
 
-test-training-slow: environment ## Host memory, NVMe, a full disk, op builds and a real chat model.
+test-training-slow: environment ## Host memory, NVMe, a full disk, op builds, a real chat model, Ollama and MLflow.
 	python demo/fetch_model.py HuggingFaceTB/SmolLM2-135M-Instruct
+	PYTHONPATH=tests python -m peers
 	pytest -s tests/training_slow
 
 test-cluster: cluster-setup ## Tests on real Pulumi and Kubernetes. Linux, as root.
@@ -58,6 +59,7 @@ benchmark: lab-setup
 	PYTHONPATH=tests python benchmarks/scale.py
 	PYTHONPATH=tests python benchmarks/planning.py
 	python benchmarks/training.py
+	python benchmarks/tuning.py
 	python benchmarks/serving.py
 
 lint: environment

@@ -12,6 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import tuning
 from training_lab import Job, notes_of, steps_of, train
 
 from training import compare, job_from
@@ -24,7 +25,7 @@ from zerolab.training.contract.jobs import Train
 from zerolab.training.contract.results import Memory
 from zerolab.training.contract.spec import Contract
 
-_SPEED = "speed"
+_SPEEDS = {"speed": "", "speed-dpo": "dpo", "speed-lora": "lora"}
 _STEPS = 4
 # fp16 begins with a loss scale that is too large, and skips steps until it has found one.
 _FP16_STEPS = 30
@@ -40,6 +41,10 @@ CASES: dict[str, dict[str, Any]] = {
     "lora": {"zero": {"stage": 3}, **_LORA},
     # One rank's shard is the whole model, so only this shows on one GPU what stays gathered.
     "lora-offload-all": {"zero": {"stage": 3, "offload": "all"}, **_LORA},
+    "qlora": {"zero": {"stage": 2}, "quantization": "nf4", **_LORA},
+    "qlora-offload-all": {"zero": {"stage": 3, "offload": "all"}, "quantization": "nf4", **_LORA},
+    "dora": {**_KEEPING, "lora": {"rank": 16, "merge": False, "dora": True}},
+    "adamw-8bit": {"zero": {"stage": 2}, "optimizer": "adamw_8bit"},
     # Without the flash kernel, as on a T4, grouped heads must still get a fused one.
     "grouped-heads": {**_KEEPING, "precision": "fp32"},
     "experts": {**_KEEPING, "family": "mixtral", "zero": {"stage": 3, "offload": "all"}},
@@ -52,7 +57,7 @@ def check(name: str, job: Job, folder: Path) -> bool:
     """Rows are of full length, since the plan is for the fullest pass."""
     keys = dict(CASES[name])
     # A model that is larger than what stage 3 may keep gathered anyway.
-    model = "7b" if name.startswith("lora") and job.model == "1b" else job.model
+    model = "7b" if "lora" in name and job.model == "1b" else job.model
     job = replace(
         job, model=model, steps=keys.pop("steps", _STEPS), family=keys.pop("family", "llama")
     )
@@ -71,6 +76,12 @@ def check(name: str, job: Job, folder: Path) -> bool:
         checkpointing=run.gradient_checkpointing,
         lora_rank=run.lora.rank if run.lora else None,
         accelerator="gpu" if job.gpu else "cpu",
+    )
+    setting = replace(
+        setting,
+        quantization=run.quantization,
+        dora=bool(run.lora and run.lora.dora),
+        eight_bit_adam=run.optimizer == "adamw_8bit",
     )
     if cards := inspect_computer().cards:
         setting = replace(setting, capability=cards[0].capability)
@@ -97,16 +108,16 @@ def check(name: str, job: Job, folder: Path) -> bool:
     return not faults
 
 
-def _speed(job: Job, folder: Path) -> bool:
+def _speed(name: str, job: Job, folder: Path) -> bool:
     try:
-        return compare(job, folder)
+        return tuning.compare(_SPEEDS[name], job, folder) if _SPEEDS[name] else compare(job, folder)
     except RuntimeError as error:
         print(f"zerolab failed: {error}")
         return False
 
 
 def main() -> None:
-    parts = [_SPEED, *CASES]
+    parts = [*_SPEEDS, *CASES]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", help=f"of {', '.join(parts)}. Default: all")
     job, arguments = job_from(parser)
@@ -120,7 +131,7 @@ def main() -> None:
         # A folder for each, since a checkpoint of the 1B model is 15 GB.
         with tempfile.TemporaryDirectory(dir=arguments.folder) as work:
             folder = Path(work).absolute()
-            passed.append(_speed(job, folder) if name == _SPEED else check(name, job, folder))
+            passed.append((_speed if name in _SPEEDS else check)(name, job, folder))
         print(f"  {name} took {time.monotonic() - started:.0f} s", flush=True)
     print(f"\n{sum(passed)} of {len(passed)} passed, on the {'GPU' if job.gpu else 'CPU'}")
     sys.exit(not all(passed))

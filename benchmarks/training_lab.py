@@ -52,8 +52,13 @@ def train(job: Job, folder: Path, full_rows: bool = False, **keys: Any) -> Path:
 
     With `full_rows`, every step has the same rows, of full length, so the loss has to fall.
     """
-    _write_model(folder / "model", job)
+    write_model(folder / "model", job)
     _write_rows(folder / "rows.txt", job, full_rows)
+    return start(job, folder, **keys)
+
+
+def start(job: Job, folder: Path, **keys: Any) -> Path:
+    """Like `train`, in a folder that has the model and the rows."""
     run = {
         "model": "model/config.json",
         "data": "rows.txt",
@@ -63,6 +68,8 @@ def train(job: Job, folder: Path, full_rows: bool = False, **keys: Any) -> Path:
         "zero": {"stage": job.stage},
         "gradient_checkpointing": False,
         "learning_rate": 1e-4,
+        "warmup_steps": 0,
+        "decay": "constant",
         "max_restarts": 0,
         **keys,
     }
@@ -89,7 +96,7 @@ def notes_of(submission: Path) -> list[str]:
     return [line[line.index(mark) :] for line in lines for mark in marks if mark in line]
 
 
-def _write_model(folder: Path, job: Job) -> None:
+def write_model(folder: Path, job: Job) -> None:
     from tokenizers import Tokenizer, models, pre_tokenizers
 
     folder.mkdir(parents=True)
@@ -109,10 +116,15 @@ def _write_model(folder: Path, job: Job) -> None:
 
 
 def _write_rows(file: Path, job: Job, full: bool) -> None:
-    """Lengths are log-normal, around a third of the longest. Small numbers are frequent words."""
+    """Lengths are log-normal, around a third of the longest."""
     chance, vocabulary = random.Random(0), MODELS[job.model][0]
     with file.open("w", encoding="utf-8") as stream:
         for _ in range(job.global_batch * (1 if full else job.steps)):
             share = 1 if full else min(1, chance.lognormvariate(-1.2, 0.7))
             length = max(2, round(share * job.sequence_length))
-            print(*(f"w{int(vocabulary ** chance.random())}" for _ in range(length)), file=stream)
+            print(random_words(chance, vocabulary, length), file=stream)
+
+
+def random_words(chance: random.Random, vocabulary: int, count: int) -> str:
+    """Small numbers are frequent."""
+    return " ".join(f"w{int(vocabulary ** chance.random())}" for _ in range(count))

@@ -19,6 +19,7 @@ from transformers.utils import is_flash_attn_2_available
 from zerolab.training.contract.folder import CONTRACT_FOLDER
 from zerolab.training.contract.jobs import Train
 from zerolab.training.contract.spec import Contract, TrainContract
+from zerolab.training.data.groups import Group
 from zerolab.training.data.sampler import Sampler
 from zerolab.training.data.token_files import Row
 from zerolab.training.engine import fast_paths
@@ -97,10 +98,9 @@ def bare(peer: str, contract: TrainContract, model: Any, batches: Batches, clock
 
     def passes_of(rows: list[Row]) -> list[Any]:
         if is_fast:
-            micro_batches = BatchPartitioner(
-                run.workers, size, run.sequence_length, packs
-            ).partition(rows)[rank]
-            return [lay_out(each, packs).to(engine.device) for each in micro_batches]
+            partitioner = BatchPartitioner(run.workers, size, run.sequence_length, packs)
+            own = partitioner.partition([Group((row,)) for row in rows])[rank]
+            return [lay_out([g.rows[0] for g in each], packs).to(engine.device) for each in own]
         mine = [{"input_ids": row.ids.tolist()} for row in rows[rank :: run.workers]]
         laid = [padded(mine[at : at + size]) for at in range(0, len(mine), size)]
         return [
@@ -137,7 +137,7 @@ def main(peer: str, submission: Path, result: Path) -> None:
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # as in zerolab's loop
     deepspeed.init_distributed(backend)
     sampler = Sampler(submission / "tokens", contract.run, contract.ds_config["train_batch_size"])
-    batches = [sampler.batch(step) for step in range(1, sampler.steps + 1)]
+    batches = [[g.rows[0] for g in sampler.batch(step + 1)] for step in range(sampler.steps)]
     torch.manual_seed(contract.run.seed)
     model, clock = load_model(contract, Path(str(contract.submission.model_path))), Clock()
     loss = (trainer if "Trainer" in peer else bare)(peer, contract, model, batches, clock)

@@ -60,13 +60,7 @@ def declare_lab(stack: Stack, plan: Plan) -> dict[str, pulumi.Input[object]]:
     queue = [Queue("queue", plan, *namespaces, after(*operators))] if plan.lab.queue else []
     Members("members", plan, *namespaces, after(*queue))
     runtime = TrainingRuntime(
-        "runtime",
-        plan,
-        nfs_server,
-        kuberay.namespace,
-        space,
-        secrets.get_secret("hf_token"),
-        after(),
+        "runtime", plan, nfs_server, kuberay.namespace, space, secrets, after()
     )
     ZeroConfigs("zero", plan, space.namespace, after())
     outputs: dict[str, pulumi.Input[object]] = {

@@ -127,8 +127,8 @@ class Bench:
     def notes(self):
         return "\n".join(self.report.notes)
 
-    def texts(self, rows):
-        return sorted(marked(self.tokenizer, row) for row in rows)
+    def texts(self, groups):
+        return sorted(marked(self.tokenizer, row) for group in groups for row in group.rows)
 
     def trained(self, records, template=None, **run):
         if template:

@@ -14,6 +14,8 @@ SETTINGS = {
     "learning_rate": 0.003,
     "weight_decay": 0.1,
     "seed": 3,
+    "warmup_steps": 0,
+    "decay": "constant",
 }
 
 
@@ -38,9 +40,9 @@ def loss_of(model, tokenizer, rows):
     return model(batch.input_ids, attention_mask=batch.attention_mask, labels=labels).loss
 
 
-def train_plainly(model_folder, data, norms=None):
+def train_plainly(model_folder, data, norms=None, model=None):
     """One epoch with SETTINGS. Returns the losses and the model, and adds to the list `norms`."""
-    model = AutoModelForCausalLM.from_pretrained(model_folder).train()
+    model = (model or AutoModelForCausalLM.from_pretrained(model_folder)).train()
     tokenizer = AutoTokenizer.from_pretrained(model_folder, pad_token="<unk>")
     texts = texts_in(data)
     order = np.random.default_rng([SETTINGS["seed"], 0]).permutation(len(texts))

@@ -28,6 +28,8 @@ class Submissions:
             folder=str(self.work / name),
             data_path=str(self.work / run["data"]),
             model_path=str(self.work / run["model"]),
+            eval_data_path=run.get("eval_data") and str(self.work / run["eval_data"]),
+            adapter_path=(adapter := contract.run.inputs.adapter) and str(self.work / adapter),
             resumes=resumes and str(self.work / resumes),
         )
         contract = contract.with_run(submission=submission)

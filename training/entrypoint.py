@@ -12,7 +12,7 @@ from typing import Literal
 
 from zerolab.training.contract import checkpoint_files, pausing
 from zerolab.training.contract.folder import CHECKPOINT_FOLDER, DATA_FILE, LOG_FILE, RESULT_FILE
-from zerolab.training.contract.jobs import Script, Serve, Train
+from zerolab.training.contract.jobs import Evaluate, Script, Serve, Train
 from zerolab.training.contract.results import DataReport, Result
 from zerolab.training.contract.spec import MOUNT_PATH, Contract
 from zerolab.training.launch import fallbacks, restarts
@@ -49,6 +49,7 @@ def main(contract_folder: Path) -> int:
         status=status,
         error=error or None,
         export=contract.run.export,
+        exported_step=None if error else _exported_step(contract),
         stepped_down=tuple(fallbacks.taken(contract)),
         data=DataReport.model_validate_json(counted.read_bytes()) if counted.exists() else None,
     )
@@ -59,6 +60,12 @@ def main(contract_folder: Path) -> int:
         draft.write_text(result.model_dump_json(), encoding="utf-8")
         draft.replace(folder / RESULT_FILE)
     return int(result.status != "succeeded")
+
+
+def _exported_step(contract: Contract) -> int | None:
+    keeps_best = isinstance(contract.run, Train) and contract.run.keep_best
+    found = checkpoint_files.to_export(contract.submission, keeps_best)
+    return checkpoint_files.step_of(found) if found else None
 
 
 def _copy_output_to(log: Path) -> None:
@@ -88,6 +95,10 @@ def _run(contract: Contract) -> str:
             from zerolab.training.launch import ray_serve
 
             return ray_serve.run(contract.of_kind(Serve))
+        case Evaluate():
+            from zerolab.training.launch import evaluation
+
+            return evaluation.run(contract.of_kind(Evaluate))
     print("waiting for the shell to end", flush=True)
     signal.pause()
     return ""

@@ -1,4 +1,4 @@
-"""What jobs need in place: the environment on each node, the file pod and the hub token."""
+"""What jobs need in place: the environment on each node, the file pod and the Secrets."""
 
 import base64
 
@@ -16,11 +16,23 @@ from zerolab.lab.stack import SHARED
 from zerolab.plan.cluster import runtime
 from zerolab.plan.cluster.resources import FILES, GPU
 from zerolab.plan.planner import Plan
-from zerolab.plan.published import FILES_POD, HF_TOKEN_SECRET, NODE_POD, SHARED_CLAIM
+from zerolab.plan.published import (
+    FILES_POD,
+    HF_TOKEN_SECRET,
+    NODE_POD,
+    SHARED_CLAIM,
+    TRACKERS_SECRET,
+)
+from zerolab.training.contract import trackers
 
 _INSTALLER = "environment-installer"
 # The first pull of the image and the first install fetch over 10 GB together.
 _FIRST_START_S = 3600
+# For each Secret, its keys and the stack's secrets that they hold.
+_SECRETS = {
+    HF_TOKEN_SECRET: {"token": "hf_token"},
+    TRACKERS_SECRET: {name: name for name in trackers.SECRETS},
+}
 
 
 class TrainingRuntime(pulumi.ComponentResource):
@@ -31,7 +43,7 @@ class TrainingRuntime(pulumi.ComponentResource):
         nfs_server: str,
         system: Namespace,
         space: TrainingSpace,
-        hf_token: pulumi.Output[str] | None = None,
+        secrets: pulumi.Config,
         opts: pulumi.ResourceOptions | None = None,
     ) -> None:
         super().__init__("zerolab:index:TrainingRuntime", name, None, opts)
@@ -53,13 +65,18 @@ class TrainingRuntime(pulumi.ComponentResource):
         file_pod["spec"]["template"]["metadata"]["annotations"] = mounted_with
         declare(self, file_pod, space.namespace, depends_on=[space])
 
-        if hf_token is not None:
-            encoded = hf_token.apply(
-                lambda token: base64.b64encode(token.strip().encode()).decode()
-            )
-            secret = manifest("v1", "Secret", HF_TOKEN_SECRET, data={"token": encoded})
-            declare(self, secret, space.namespace, additional_secret_outputs=["data"])
+        for secret, keys in _SECRETS.items():
+            given = {key: secrets.get_secret(own) for key, own in keys.items()}
+            if data := {
+                k: value.apply(_encoded) for k, value in given.items() if value is not None
+            }:
+                body = manifest("v1", "Secret", secret, data=data)
+                declare(self, body, space.namespace, additional_secret_outputs=["data"])
         self.register_outputs({})
+
+
+def _encoded(secret: str) -> str:
+    return base64.b64encode(secret.strip().encode()).decode()
 
 
 def _env(variables: dict[str, str]) -> list[dict[str, str]] | None:

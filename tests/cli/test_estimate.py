@@ -103,7 +103,7 @@ def test_an_unreadable_model_exits_2_one_that_cannot_be_known_3_and_one_that_is_
     [
         ("4090", 1, "lora: true\nsequence_length: 2048"),
         ("t4", 4, "lora: true\nzero: {stage: 3}"),
-        ("h100", 2, "zero: {offload: optimizer}"),
+        ("h100", 2, "zero: {offload: optimizer}\nmicro_batch: 4"),
     ],
 )
 def test_it_gives_the_answer_of_the_plan(model, card, gpus, keys):

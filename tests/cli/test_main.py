@@ -21,4 +21,4 @@ def test_help_lists_every_command_and_a_typo_gets_the_nearest():
     listed = CliRunner().invoke(app, ["--help"], catch_exceptions=False).stdout
     assert all(f"\n  {name}  " in listed for name in ("report", "drift schedule", "sandbox"))
     typo = CliRunner().invoke(app, ["reprot"])
-    assert (typo.exit_code, "Did you mean 'report'?" in typo.stderr) == (2, True)
+    assert (typo.exit_code, "Did you mean 'report'" in typo.stderr) == (2, True)

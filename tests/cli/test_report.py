@@ -163,7 +163,7 @@ def test_many_steps_make_a_small_page_that_keeps_a_spike(folder):
     figures, page = report("--here")
     assert (figures["steps"], figures["tokens"]) == (count, count * 1000)
     assert len(page.source) < 100_000
-    assert re.search(r"token Training 0 20 40 60 80 100 ", page.text)
+    assert re.search(r"loss Training 0 20 40 60 80 100 ", page.text)
 
 
 def test_on_the_lab_it_reads_shared_through_the_file_pod(tmp_path, folder, contract, monkeypatch):

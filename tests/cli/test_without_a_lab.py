@@ -56,10 +56,13 @@ def test_it_resumes_is_stopped_from_another_shell_and_keeps_what_it_needs(folder
             first, second = report(folder, "status", "run")["submissions"]
             assert (first["status"], second["status"]) == ("succeeded", "running")
             assert report(folder, "checkpoints", "--prune", "--yes")["deleted"] == []
-            assert report(folder, "stop", "run.yaml")["status"] == "stopped"
+            stopped = report(folder, "stop", "run.yaml")
+            assert stopped["status"] == "stopped"
             assert json.loads(training.communicate(timeout=60)[0])["status"] == "stopped"
         finally:
             training.terminate()
+    saved = report(folder, "checkpoints", second["submission"])["checkpoints"]
+    assert stopped["steps"] == max(checkpoint["step"] for checkpoint in saved)
     _, alive = psutil.wait_procs(children, timeout=60)
     assert [child for child in alive if child.status() != psutil.STATUS_ZOMBIE] == []
     assert losses_in(second["metrics_path"])[:3] == losses_in(first["metrics_path"])

@@ -27,7 +27,7 @@ def load(tmp_path):
         text = content if isinstance(content, str) else yaml.safe_dump(content)
         (file := tmp_path / name).write_text(text)
         shutil.copy(ROOT / "stacks/four-gpus.lock.json", file.with_suffix(".lock.json"))
-        return load_run(RunFile("lab", file, tmp_path), limits, user, options)[0]
+        return load_run(RunFile("lab", file, tmp_path), limits, user, options)[0][0]
 
     return load
 

@@ -18,13 +18,13 @@ PLANNED = {
     "ours__mistral-small-3": 23_340_272_640,  # this config leaves its head tied
     "openai__gpt-oss-20b": 20_914_757_184,
     "Qwen__Qwen3-32B-FP8": 32_762_123_264,
+    "ours__bnb-4bit": 7_615_616_512,
     "ours__gemma-3-1b": 999_885_952,
 }
 REFUSED = {
-    "ours__bnb-4bit": "QLoRA",
-    "ours__gptq": "gptq.*made from",
-    "ours__awq": "awq.*made from",
-    "nvidia__Gemma-4-31B-IT-NVFP4": "NVFP4.*made from",
+    "ours__gptq": "gptq.*made from.*quantization: nf4",
+    "ours__awq": "awq.*made from.*quantization: nf4",
+    "nvidia__Gemma-4-31B-IT-NVFP4": "NVFP4.*made from.*quantization: nf4",
     "XiaomiMiMo__MiMo-7B-Base": "has no mimo models",
     "deepseek-ai__DeepSeek-R1": "does not fit",
     "moonshotai__Kimi-K2-Instruct": "has no kimi_k2 models",

@@ -19,7 +19,7 @@ ROWS = [
     {"prompt": f"Count from {number}:", "completion": " 1 2 3" * (1, 5, 99)[number % 3], "label": 2}
     for number in range(24)
 ]
-RUN = {"model": "./tiny", "data": "rows.jsonl", "workers": 1, "global_batch": 4, "seed": 1}
+RUN = {"model": "./tiny", "data": "rows.jsonl", "workers": 1, "seed": 1}
 RUN |= {"learning_rate": 0.01, "lora": {"rank": 2}, "eval_fraction": 0.2}
 
 
@@ -60,8 +60,11 @@ def test_without_them_the_refusal_has_a_way_to_the_weights_that_works(released):
     origin = "--resume-from", first["submission"]
     refused = train(folder, 5, *origin)
     assert refused["status"] == "failed"
-    assert "To get the checkpoint's weights out, resume with steps: 3" in refused["message"]
+    assert "weights out, use `zerolab export` with --step 3" in refused["message"]
     # As if it had been stopped before its export.
     model = AutoModelForCausalLM.from_pretrained(first["model_path"])
     Path(first["log_path"]).with_name("result.json").write_text('{"status": "stopped"}')
     assert output_difference(train(folder, 3, *origin)["model_path"], model) < 1e-5
+    command = ["zerolab", "export", first["submission"], "--step", "3", "--here", "--json"]
+    exported = json.loads(subprocess.check_output(command, cwd=folder))
+    assert output_difference(exported["model_path"], model) < 1e-5

@@ -68,6 +68,7 @@ def lab():
     write_rows(lab.folder / "rows.jsonl")
     tiny = {"model": "./tiny", "data": "rows.jsonl", "micro_batch": 2, "steps": 4, **SETTINGS}
     del tiny["long_rows"]  # the release has no such key, and always cuts
+    del tiny["decay"], tiny["warmup_steps"]  # a resumed run must keep the release's defaults
     endless = {**tiny, "steps": 10**6, "checkpoint_steps": 10**6, "max_restarts": 0}
     lab.edit({"runs": {"tiny": tiny, "endless": endless}, "users": ["ada"]})
     try:
@@ -94,7 +95,9 @@ def test_the_upgrade_replaces_no_machine_and_leaves_no_drift(lab):
     lab.zerolab("sandbox", "up")
     gone = {name for name, op in lab.changes().items() if op not in ("create", "update")}
     assert all(name.startswith("training-code-") for name in gone), gone
-    assert "Kubernetes 1.34.3, whose support ended on 2026-10-27" in lab.pulumi(*UP).stdout
+    said = lab.pulumi(*UP).stdout
+    assert "Kubernetes 1.34.3, whose support ended on 2026-10-27" in said
+    assert lab.report("status", "local")["maintenance"] == {}, said
     assert (lab.identities(), lab.first_run()) == lab.before
     assert lab.versions() == {"1.34.3"}
     assert drift(lab, "clean")["steps"] == []
@@ -107,7 +110,6 @@ def test_the_mends_have_reached_its_nodes(lab):
     assert ",subtree_check," in lab.on("cp-1", "cat", "/etc/exports.d/zerolab.exports").stdout
     [volume] = lab.objects("pv", "--field-selector=metadata.name=zerolab-shared")
     assert "lookupcache=positive" in volume["spec"]["mountOptions"]
-    assert lab.report("status", "local")["maintenance"] == {}
 
 
 def test_the_old_run_is_listed_and_its_checkpoint_resumes(lab):

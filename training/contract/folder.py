@@ -16,10 +16,14 @@ RESULT_FILE = "result.json"
 PAUSE_FILE = "pause"
 PAUSED_FILE = "paused"
 CHECKPOINT_FOLDER = "checkpoints"
+REFERENCE_FOLDER = "reference"
+TRACKERS_FOLDER = "trackers"
 MODEL_FOLDER = "model"
 ADAPTER_FOLDER = "adapter"
 # And that of a script's submission.
 PACKAGES_FOLDER = "packages"
 OUTPUT_FOLDER = "output"
+# And that of an evaluation.
+SCORES_FILE = "scores.json"
 # And that of a server, while it answers.
 READY_FILE = "ready"

@@ -7,8 +7,15 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import ConfigDict, Field
 
 from zerolab.training.contract.data_settings import Data, DataEntry, data_paths
-from zerolab.training.contract.folder import ADAPTER_FOLDER, MODEL_FOLDER, OUTPUT_FOLDER
+from zerolab.training.contract.evaluation import Comparison
+from zerolab.training.contract.folder import (
+    ADAPTER_FOLDER,
+    MODEL_FOLDER,
+    OUTPUT_FOLDER,
+    SCORES_FILE,
+)
 from zerolab.training.contract.records import (
+    Combination,
     Fallback,
     ModelSource,
     Peaks,
@@ -17,7 +24,7 @@ from zerolab.training.contract.records import (
     Submission,
 )
 from zerolab.training.contract.serving import SERVE_PORT, Serving
-from zerolab.training.contract.settings import TrainSettings
+from zerolab.training.contract.settings import Lora, MethodName, TrainSettings
 
 Priority = Literal["low", "normal", "high"]
 Launcher = Literal["ray", "deepspeed"]
@@ -49,9 +56,14 @@ class Inputs:
     """Then the job decides whether the rows are read again."""
     chat_template: str | None = None
     code: Code | None = None
+    method: MethodName = "sft"
+    """Which decides what a row must have."""
+    lora: Lora | None = None
+    trackers: tuple[str, ...] = ()
 
-    def named(self, name: str, resumes: bool = False) -> "Inputs":
-        return replace(self, name=name, resumes=resumes)
+    @property
+    def adapter(self) -> str | None:
+        return self.lora.adapter if self.lora else None
 
     @property
     def data_names(self) -> str:
@@ -77,6 +89,7 @@ class Job(Record):
     """How often it may start again from one checkpoint."""
     predicted: Peaks | None = None
     submission: Submission | None = None
+    sweep: Combination | None = None
 
     has_steps: ClassVar[bool] = False
     """Whether it records steps, and saves checkpoints from which it can resume."""
@@ -86,6 +99,11 @@ class Job(Record):
     @property
     def inputs(self) -> Inputs:
         return Inputs(self.name)
+
+    def inputs_as_written(self, trial_of: str = "", resumes: bool = False) -> Inputs:
+        """With the name of the run that has the keys."""
+        name = self.sweep.of if self.sweep else trial_of or self.name
+        return replace(self.inputs, name=name, resumes=resumes)
 
     @property
     def export(self) -> str:
@@ -139,6 +157,9 @@ class Train(Job, TrainSettings):
             self._with_defaults(DataEntry(path=self.eval_data)) if self.eval_data else None,
             holds_rows=True,
             chat_template=self.chat_template,
+            method=self.method,
+            lora=self.lora,
+            trackers=tuple(self.report_to),
         )
 
     def _with_defaults(self, entry: DataEntry) -> DataEntry:
@@ -191,10 +212,28 @@ class Serve(Job):
         return ("running", "serving") if is_ready else ("starting", "loading the model")
 
 
+class Evaluate(Job):
+    """Scores a run's export beside the model that it started from."""
+
+    kind: Literal["evaluate"] = "evaluate"
+    comparison: Comparison
+
+    @property
+    def export(self) -> str:
+        return SCORES_FILE
+
+    @property
+    def headline(self) -> dict[str, str]:
+        return {"evaluates": self.comparison.folder}
+
+    def status_once_started(self, is_ready: bool) -> tuple[str, str]:
+        return "running", "evaluating"
+
+
 class Shell(Job):
     """Its pods only wait, for `zerolab shell` to enter one."""
 
     kind: Literal["shell"] = "shell"
 
 
-AnyJob = Annotated[Train | Script | Serve | Shell, Field(discriminator="kind")]
+AnyJob = Annotated[Train | Script | Serve | Evaluate | Shell, Field(discriminator="kind")]

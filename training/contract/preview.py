@@ -23,6 +23,7 @@ class Sample(Record):
     line: int
     """In Parquet and on the hub, the row's number."""
     place: str
+    rejected: bool = False
     segments: list[Segment]
 
 

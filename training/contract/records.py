@@ -1,5 +1,6 @@
 """The parts of which a job's run.json is made."""
 
+import json
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
@@ -55,6 +56,18 @@ class Fallback(Record):
     predicted: Peaks
 
 
+class Combination(Record):
+    """One run of a sweep."""
+
+    of: str
+    """The run that has the `sweep`."""
+    values: dict[str, Any]
+
+    def __str__(self) -> str:
+        shown = {key: v if isinstance(v, str) else json.dumps(v) for key, v in self.values.items()}
+        return ", ".join(f"{key}: {value}" for key, value in shown.items())
+
+
 class ChatTemplate(Record):
     text: str
     tokens: tuple[str, ...] = ()
@@ -77,6 +90,10 @@ class Submission(Record):
     """For tokenised data, which submissions share. None: the submission's own folder."""
     resumes: str | None = None
     """The folder of the submission that this one continues."""
+    resumes_step: int | None = None
+    """Its checkpoint to take, if not the newest."""
+    adapter_path: str | None = None
+    """Where `lora.adapter` is."""
     trial: bool = False
     """Only to be timed: it saves no checkpoint, evaluates nothing and exports no model."""
     user: str = "admin"

@@ -28,6 +28,7 @@ class Memory(Record):
 DROP_REASONS = {
     "too_long": "longer than sequence_length",
     "empty": "with no text or no answer",
+    "same_answers": "whose chosen and rejected answers are the same",
     "masked": "marked as not to be learned",
     "also_trained": "that are also trained on",
 }
@@ -66,6 +67,8 @@ class Result(Record):
     error: str | None = None
     export: str = MODEL_FOLDER
     """The folder to load: the adapter's, if the model was not merged."""
+    exported_step: int | None = None
+    """The last step, or with `keep_best` the best."""
     stepped_down: tuple[str, ...] = ()
     """Each time that it ran out of memory, and the setting with which it went on."""
     data: DataReport | None = None

@@ -13,8 +13,10 @@ OR_AFRESH = "or train without --resume"
 
 def layout(contract: TrainContract) -> object:
     """If this is the same, so is the way in which the state is split."""
-    config = contract.ds_config
-    return contract.run.workers, _zero(contract), _precision(contract), config.get("data_types")
+    zero = _zero(contract)
+    if contract.run.optimizer == "adamw_8bit":  # which only DeepSpeed's own load can restore
+        zero = {key: zero.get(key) for key in ("stage", "sub_group_size")}
+    return contract.run.workers, zero, _precision(contract), contract.ds_config.get("data_types")
 
 
 def refusals(old: TrainContract, new: TrainContract) -> list[str]:
@@ -29,6 +31,12 @@ def refusals(old: TrainContract, new: TrainContract) -> list[str]:
         for settings, contract in (before, old), (now, new):
             settings["workers"] = contract.run.workers
             settings["zero.offload"] = " and ".join(swaps(contract)) or "not nvme"
+            settings["sub_group_size"] = _zero(contract).get("sub_group_size")
+            settings["precision"] = _precision(contract)
+    if old.run.optimizer == "adamw_8bit":  # whose blocks span the parameters of a partition
+        for settings, contract in (before, old), (now, new):
+            settings["workers"] = contract.run.workers
+            settings["zero.stage"] = _zero(contract).get("stage", 0)
             settings["sub_group_size"] = _zero(contract).get("sub_group_size")
             settings["precision"] = _precision(contract)
     return [
@@ -63,10 +71,7 @@ def way_to_weights(contract: TrainContract) -> str:
     """For a refusal of the data. Nothing unless another submission is resumed."""
     if (step := _resumed_step(contract)) is None:
         return ""
-    return (
-        f"To get the checkpoint's weights out, resume with steps: {step}, which reads no data "
-        "and exports the model"
-    )
+    return f"To get the checkpoint's weights out, use `zerolab export` with --step {step}"
 
 
 def _zero(contract: TrainContract) -> dict[str, Any]:
@@ -95,9 +100,15 @@ def _fixed(contract: TrainContract) -> dict[str, object]:
         "lora.rank": lora and lora.rank,
         "lora.alpha": lora and lora.effective_alpha,
         "lora.target_modules": sorted(lora.target_modules if lora else ()),
+        "lora.dora": lora and lora.dora,
+        "lora.rslora": lora and lora.rslora,
+        "quantization": run.quantization,
+        "optimizer": run.optimizer,
         "the optimizer": optimizer.lower().removesuffix("w"),
     }
 
 
 def _shown(value: object) -> str:
+    if isinstance(value, bool):
+        return str(value).lower()
     return "not set" if value in (None, []) else str(value)

@@ -26,7 +26,9 @@ class ColumnNames:
         pairs = (mapping or {}).items()
         self.mapped = {ours: plain_name(theirs) for ours, theirs in pairs if theirs}
         self._ignored = {plain_name(ours) for ours, theirs in pairs if not theirs}
-        if "chosen" in self.mapped.values():  # which says what is to be learned
+        if (
+            self.mapped.get("chosen") != "chosen" and "chosen" in self.mapped.values()
+        ):  # which says what is to be learned
             self._ignored.add("rejected")
         self._cached = functools.lru_cache(64)(self._resolve)
 
@@ -57,6 +59,8 @@ class ColumnNames:
 
         for key, usual in _USUAL_NAMES.items():
             take(key, usual)
+        if "chosen" in found and not found.keys() & {"instruction", "messages", "conversations"}:
+            take("prompt", ["question", "input"])
         if "output" in found and not found.keys() & {"instruction", "prompt"}:
             take("prompt", ["input"])
         if "prompt" in found and "instruction" in found and "completion" not in found:

@@ -4,6 +4,7 @@ import functools
 import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from zerolab.training.contract.jobs import Train
 from zerolab.training.data.conversation_rows import Draft, in_parts, tokenise_chat
 from zerolab.training.data.formats import Chat, Example, Pair
 from zerolab.training.data.left_out import LeftOut
+from zerolab.training.data.preferences import Preference
 from zerolab.training.data.token_files import Row
 from zerolab.training.data.tokenizer import RunTokenizer
 from zerolab.training.data.validate import Reading
@@ -32,7 +34,7 @@ class Encoder:
         """The tokens that have ended an answer."""
         self.templated_pairs = 0
 
-    def rows(self, examples: Iterable[tuple[str, Example]]) -> Iterator[Encoded]:
+    def rows(self, examples: Iterable[tuple[str, Example | Preference]]) -> Iterator[Encoded]:
         texts: list[tuple[str, str]] = []
         characters = 0
         for place, example in examples:
@@ -104,19 +106,61 @@ class Encoder:
     def _framed(self, ids: list[int]) -> list[int]:
         return self._start_before(ids) + ids + self._end_after(ids)
 
-    def _answered(self, place: str, example: Pair | Chat) -> list[Row]:
-        if isinstance(example, Chat):
+    def _answered(self, place: str, example: Pair | Chat | Preference) -> list[Row]:
+        if isinstance(example, Preference):
+            return self._preference(place, example)
+        if isinstance(example := self._for_the_model(place, example), Chat):
             return self._chat(place, example)
+        draft = self._pair(example)
+        return self._fitted(place, [draft], draft.length)
+
+    def _for_the_model(self, place: str, example: Pair | Chat) -> Pair | Chat:
+        """A prompt and its answer are a conversation, if the model has a template."""
+        if isinstance(example, Chat):
+            return example
         if example.as_chat and self._tokenizer.inner.chat_template:
             questions = (m["content"] for m in example.as_chat.messages if m["role"] == "user")
             if not any(map(self._tokenizer.template.is_applied_to, questions)):
                 self.templated_pairs += 1
-                return self._chat(place, example.as_chat)
+                return example.as_chat
             self._reading.note(place, "taken as written, since they hold the template's tokens")
         if example.has_reasoning:
             self._reading.note(place, "with reasoning, which is left out without a chat template")
-        draft = self._pair(example)
-        return self._fitted(place, [draft], draft.length)
+        return example
+
+    def _preference(self, place: str, example: Preference) -> list[Row]:
+        """A pair is kept or dropped as a whole."""
+        sides = {False: example.chosen, True: example.rejected}
+        drafts = {is_rejected: self._judged(place, s) for is_rejected, s in sides.items() if s}
+        first, *others = drafts.values()
+        if others and first.ids[: self._limit] == others[0].ids[: self._limit]:
+            is_cut = first.length > self._limit
+            self.lengths[first.length] += 1
+            self._reading.dropped["too_long" if is_cut else "same_answers"].add(place)
+            return []
+        rows = self._fitted(place, list(drafts.values()), max(d.length for d in drafts.values()))
+        if 0 < len(rows) < len(drafts):
+            self._reading.dropped["too_long"].add(place)
+            return []
+        return [replace(row, is_rejected=flag) for row, flag in zip(rows, drafts, strict=False)]
+
+    def _judged(self, place: str, answer: Pair | Chat) -> Draft:
+        if isinstance(answer := self._for_the_model(place, answer), Pair):
+            return self._pair(answer)
+        found = tokenise_chat(self._tokenizer, answer, self._limit)
+        if len(found.drafts) != 1:
+            raise BadRowError(
+                "has answers that the chat template cannot prompt for in one row; "
+                "compare one answer to a question with another"
+            )
+        [draft] = found.drafts
+        if found.overflow is None:
+            for note in sorted(self._left_out.parts(answer, found.turns)):
+                self._reading.note(place, note)
+        self.stops.update(turn.end for turn in found.turns)
+        # TRL also scores the space that a template writes after the last answer.
+        draft.learned[draft.length :] = [True] * len(draft.learned[draft.length :])
+        return replace(draft, length=found.length)
 
     def _pair(self, pair: Pair) -> Draft:
         """As one text, so that a space at the prompt's end may join the answer's first word."""

@@ -8,7 +8,6 @@ from pathlib import Path
 from zerolab.training.contract.jobs import Train
 from zerolab.training.contract.results import RowCounts
 from zerolab.training.data.encoding import Encoded, Encoder
-from zerolab.training.data.formats import Example
 from zerolab.training.data.sources import Source
 from zerolab.training.data.token_files import Row, write_rows
 from zerolab.training.data.tokenizer import RunTokenizer
@@ -28,7 +27,7 @@ class Watcher:
 def write_entry(
     source: Source, tokenizer: RunTokenizer, run: Train, folder: Path, watcher: Watcher
 ) -> None:
-    reading = Reading(source.name, source.entry)
+    reading = Reading(source.name, source.entry, run.method)
     encoder = Encoder(tokenizer, run, reading)
 
     def watched(encoded: Encoded) -> Iterator[Row]:
@@ -38,17 +37,18 @@ def write_entry(
 
     with tempfile.TemporaryDirectory(dir=folder.parent, ignore_cleanup_errors=True) as scratch:
         records = itertools.islice(source.records(reading, Path(scratch)), watcher.most_rows)
-        examples: Iterator[tuple[str, Example]] = reading.examples(records)
+        examples = reading.examples(records)
         summary = write_rows(map(watched, encoder.rows(examples)), folder, tokenizer.controls)
     dropped = {reason: rows.count for reason, rows in reading.dropped.items()}
     kept = reading.rows_read - sum(dropped.values())
     summary.counts = RowCounts(rows_read=reading.rows_read, rows_kept=kept, dropped=dropped)
+    summary.is_text = reading.format == "text"
     summary.lengths = dict(encoder.lengths)
     summary.stops = sorted(tokenizer.inner.convert_tokens_to_ids([*filter(None, encoder.stops)]))
     how = ", through the chat template" if encoder.templated_pairs else ""
+    kind = reading.format if run.method == "sft" else "preferences"
     summary.remarks = [
-        f"read as {reading.format}{how}: {summary.tokens:,} tokens, "
-        f"with a loss on {summary.learned:,}",
+        f"read as {kind}{how}: {summary.tokens:,} tokens, with a loss on {summary.learned:,}",
         *reading.notes(),
     ]
     if encoder.stops and run.chat_template and (tags := tokenizer.template.spelled_out()):

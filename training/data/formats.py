@@ -134,8 +134,8 @@ def refuse_preferences(record: Record) -> None:
     if found := [key for key in ("chosen", "rejected") if is_filled(record.get(key))]:
         raise BadRowError(
             f'has "{found[0]}", so it is preference data, which method: sft cannot learn from; '
-            "to learn the chosen answers alone, set columns: {completion: chosen}, or "
-            "{messages: chosen} if that is the whole conversation"
+            "set method: dpo, or to learn the chosen answers alone, columns: {completion: chosen}, "
+            "or {messages: chosen} if that is the whole conversation"
         )
 
 
@@ -181,7 +181,7 @@ def _last_answer(value: Any) -> str:
 
 def _needs_a_template(row: Fields, data_format: DataFormat, is_given: bool) -> bool:
     keys = ("prompt", "completion")
-    if data_format == "completion" and any(_turns_in(row.record.get(key)) for key in keys):
+    if data_format == "completion" and any(turns_in(row.record.get(key)) for key in keys):
         return True
     found = next((key for key in ("history", "tools") if row.list(key)), None)
     if found and is_given:
@@ -249,7 +249,7 @@ def _turns(row: Fields, data_format: DataFormat) -> tuple[list[Any], list[Any]]:
         question, answer_key = _paragraphs(row.text("instruction", True), row.context()), "output"
     elif "prompt" not in record:
         raise lacks(record, '"messages"')
-    elif context := _turns_in(row.get("prompt")):
+    elif context := turns_in(row.get("prompt")):
         answer = _answer_turns(row, "completion")
         return context, answer[len(context) :] if answer[: len(context)] == context else answer
     else:
@@ -261,11 +261,11 @@ def _turns(row: Fields, data_format: DataFormat) -> tuple[list[Any], list[Any]]:
     return [], answer if answer[: len(asked)] == asked else [*asked, *answer]
 
 
-def _turns_in(value: Any) -> list[Any]:
+def turns_in(value: Any) -> list[Any]:
     """Nothing if it is text. A table's cell has a list of messages as JSON."""
     if isinstance(value, str) and value.startswith("[{"):
         try:
-            turns = _turns_in(parsed(value, ""))
+            turns = turns_in(parsed(value, ""))
             return turns if all(message_of(turn, 0) for turn in turns) else []
         except BadRowError:
             return []
@@ -273,7 +273,7 @@ def _turns_in(value: Any) -> list[Any]:
 
 
 def _answer_turns(row: Fields, key: str) -> list[Any]:
-    return _turns_in(row.get(key)) or [{"role": "assistant", "content": row.text(key, needed=True)}]
+    return turns_in(row.get(key)) or [{"role": "assistant", "content": row.text(key, needed=True)}]
 
 
 def _history(row: Fields) -> list[Any]:

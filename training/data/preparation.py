@@ -102,7 +102,8 @@ class Preparation:
         run = self._contract.run
         source = source_of(path, written, run, held_out, self._commits)
         settings = [written.format, written.columns, run.sequence_length, run.long_rows]
-        inputs = digest_of([source.identity, settings, self.tokenizer.identity])
+        method = [] if run.method == "sft" else [run.method]
+        inputs = digest_of([source.identity, [*settings, *method], self.tokenizer.identity])
 
         def fill(draft: Path) -> None:
             print(f"tokenising {source.name}", flush=True)
@@ -125,6 +126,8 @@ class Preparation:
             for entry in entries
             for remark in entry.summary.remarks
         ]
+        if (run := self._contract.run).method == "kto":
+            notes.append(report.balance([entry.summary for entry in self.trained], run))
         if self._held_out:
             notes.append("{:,} of the {:,} distinct rows are held out".format(*self._held_out))
         counts = report.total(entry.summary for entry in self.trained)

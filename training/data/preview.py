@@ -27,7 +27,9 @@ class _FirstRows(Watcher):
         """By the path that the run has."""
 
     def see(self, source: Source, place: str, row: Row) -> None:
-        if len(rows := self.rows[source.entry.path]) < self._wanted:
+        rows = self.rows[source.entry.path]
+        ends_a_pair = row.is_rejected and rows and rows[-1][0] == place
+        if len(rows) < self._wanted or ends_a_pair:
             rows.append((place, row))
 
 
@@ -52,6 +54,7 @@ def preview(contract: TrainContract, request: Request) -> Preview:
                 data=name,
                 line=int(place.split()[1]),
                 place=place,
+                rejected=row.is_rejected,
                 segments=segments_of(preparation.tokenizer.inner, row),
             )
             for name in dict.fromkeys(entry.name for entry in preparation.trained)

@@ -35,6 +35,16 @@ def total(summaries: Iterable[Summary]) -> RowCounts:
     )
 
 
+def balance(summaries: list[Summary], run: Train) -> str:
+    """For KTO, whose paper wants the desirable answers to weigh 1 to 4/3 of the others."""
+    bad = sum(summary.rejected for summary in summaries)
+    good = sum(summary.rows for summary in summaries) - bad
+    counted = f"{good:,} desirable and {bad:,} undesirable answers"
+    if not (good and bad) or 0.75 <= good / (bad * run.undesirable_weight) <= 4 / 3:
+        return counted
+    return f"{counted}; undesirable_weight: {good / bad:.2g} would balance them"
+
+
 def too_many_lost(name: str, summary: Summary, run: Train, model_limit: int | None) -> str:
     """Why the run must not start, or nothing. `drop` and `cut` accept any loss but the whole."""
     counts = counts_of(summary)

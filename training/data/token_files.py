@@ -20,7 +20,8 @@ from pydantic import BaseModel
 
 from zerolab.training.contract.results import RowCounts
 
-# int32s. A token that is not learned is written as ~id, but for a row's first, which never is.
+# int32s. A token that is not learned is written as ~id. A row's first never is, so there ~id marks
+# a rejected answer.
 _TOKENS = "tokens"
 # int64s: where each row starts, and where the last one ends.
 _OFFSETS = "offsets"
@@ -36,12 +37,17 @@ class Row:
     ids: NDArray[np.int32]
     learned: NDArray[np.bool_]
     """For each token, whether predicting it counts in the loss. The first never does."""
+    is_rejected: bool = False
+    """Of preference data. A pair's rejected row follows its chosen one."""
 
 
 class Summary(BaseModel):
     rows: int = 0
     tokens: int = 0
     learned: int = 0
+    rejected: int = 0
+    is_text: bool = False
+    """Whether its rows are plain text, with no prompts."""
     digest: str = ""
     remarks: list[str] = []
     """For every submission that uses these rows."""
@@ -67,7 +73,7 @@ def write_rows(
     examples: Iterable[Iterable[Row]], folder: Path, controls: Sequence[int] = ()
 ) -> Summary:
     """Takes the rows of each example. The summary says which of `controls` they have."""
-    count = total = learned = 0
+    count = total = learned = rejected = 0
     digest, unseen = hashlib.sha256(), set(controls)
     with contextlib.ExitStack() as stack:
         streams = tokens, offsets, keys = [
@@ -78,7 +84,8 @@ def write_rows(
             key = None
             for row in rows:
                 stored = np.where(row.learned, row.ids, ~row.ids).astype("<i4")
-                stored[:1] = row.ids[:1]
+                stored[:1] = ~row.ids[:1] if row.is_rejected else row.ids[:1]
+                rejected += row.is_rejected
                 count, total = count + 1, total + len(stored)
                 learned += int(np.count_nonzero(row.learned))
                 unseen.difference_update(row.ids.tolist())
@@ -91,9 +98,13 @@ def write_rows(
                 digest.update(end + data)
         for stream in streams:
             _flush(stream)
-    seen = sorted(set(controls) - unseen)
     return Summary(
-        rows=count, tokens=total, learned=learned, digest=digest.hexdigest(), controls=seen
+        rows=count,
+        tokens=total,
+        learned=learned,
+        rejected=rejected,
+        digest=digest.hexdigest(),
+        controls=sorted(set(controls) - unseen),
     )
 
 
@@ -138,6 +149,12 @@ class Rows(Sequence[Row]):
         starts = self._starts if self._chosen is None else self._chosen.searchsorted(self._starts)
         return [int(count) for count in np.diff(starts)]
 
+    @property
+    def identity(self) -> list[str]:
+        chosen = b"" if self._chosen is None else self._chosen.tobytes()
+        digests = [Summary.read(entry).digest for entry in self._entries]
+        return [*digests, hashlib.sha256(chosen).hexdigest()]
+
     def __len__(self) -> int:
         return self._count
 
@@ -163,7 +180,7 @@ class Rows(Sequence[Row]):
         learned = stored >= 0
         ids = np.where(learned, stored, ~stored)
         learned[:1] = False
-        return Row(ids, learned)
+        return Row(ids, learned, bool(stored[0] < 0))
 
 
 def cached(entry: Path, fill: Callable[[Path], None]) -> bool:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from zerolab.training.contract.data_settings import DataEntry
 from zerolab.training.contract.results import DROP_REASONS
+from zerolab.training.contract.settings import MethodName
 from zerolab.training.contract.spec import JSON_LINES_SUFFIXES
 from zerolab.training.data.columns import ColumnNames
 from zerolab.training.data.formats import (
@@ -19,6 +20,7 @@ from zerolab.training.data.formats import (
     refuse_preferences,
 )
 from zerolab.training.data.lines import Records
+from zerolab.training.data.preferences import Preference, SameAnswersError, preference_of
 from zerolab.training.data.readers import read_records
 from zerolab.training.data.tables import Columns
 from zerolab.training.data.values import (
@@ -60,8 +62,9 @@ class Tally:
 class Reading:
     """One pass over some data, which gathers what is wrong with it and what became of its rows."""
 
-    def __init__(self, name: str, entry: DataEntry) -> None:
+    def __init__(self, name: str, entry: DataEntry, method: MethodName = "sft") -> None:
         self.name, self.format, self._is_given = name, entry.format, bool(entry.format)
+        self._method = method
         self.names = ColumnNames(entry.columns)
         self.rows_read = 0
         self.dropped: dict[str, Tally] = defaultdict(Tally)
@@ -84,7 +87,7 @@ class Reading:
         keys = self.names.of(names)
         return bool(formats_of(dict.fromkeys(keys))) or {"chosen", "rejected"} <= keys.keys()
 
-    def examples(self, records: Records) -> Iterator[tuple[str, Example]]:
+    def examples(self, records: Records) -> Iterator[tuple[str, Example | Preference]]:
         """The good rows with their places. Raises at the end if there were bad ones, or none."""
         found = False
         try:
@@ -96,6 +99,8 @@ class Reading:
                     self._note_empty(place, error)
                 except MaskedRowError:
                     self.dropped["masked"].add(place)
+                except SameAnswersError:
+                    self.dropped["same_answers"].add(place)
                 except BadRowError as error:
                     self.fault(place, error)
                 else:
@@ -109,11 +114,23 @@ class Reading:
             raise RunError(f"{self.name} has no rows{self._but()}")
         self._check_mapping()
 
-    def _example(self, record: Record | BadRowError) -> Example:
+    def _example(self, record: Record | BadRowError) -> Example | Preference:
         if isinstance(record, BadRowError):
             raise record
         names, row = self.names.of(record), Fields(self.names.renamed(record))
         self._keys_found.update(names)
+        example: Example | Preference
+        if self._method == "sft":
+            example = self._supervised(record, row)
+        else:
+            example = preference_of(row, self._method, self.format)
+        read = {theirs for ours, theirs in names.items() if ours in row.read}
+        if len(self._unread) < _MOST_NAMES:
+            unread = (name for name in record if name not in read and is_filled(record[name]))
+            self._unread |= dict.fromkeys(unread)
+        return example
+
+    def _supervised(self, record: Record, row: Fields) -> Example:
         refuse_preferences(row.record)
         if not self.format and (fitting := formats_of(row.record)):
             self.format = fitting[0]
@@ -121,12 +138,7 @@ class Reading:
                 self._remarks.append(f"its keys fit another format too, data_format: {other}")
         if not self.format:
             raise lacks(record, WANTED)
-        example = example_of(row, self.format, self._is_given)
-        read = {theirs for ours, theirs in names.items() if ours in row.read}
-        if len(self._unread) < _MOST_NAMES:
-            unread = (name for name in record if name not in read and is_filled(record[name]))
-            self._unread |= dict.fromkeys(unread)
-        return example
+        return example_of(row, self.format, self._is_given)
 
     def _check_mapping(self) -> None:
         for ours, theirs in self.names.mapped.items():
@@ -189,10 +201,10 @@ def is_parquet(file: Path) -> bool:
     return file.suffix.lower() == ".parquet"
 
 
-def check_file(file: Path, entry: DataEntry) -> None:
+def check_file(file: Path, entry: DataEntry, method: MethodName = "sft") -> None:
     """Everything that can be checked without a tokenizer, and without pyarrow."""
     if not is_parquet(file):
-        reading = Reading(str(file), entry)
+        reading = Reading(str(file), entry, method)
         for _ in reading.examples(reading.text_records(file)):
             pass
         return

@@ -1,4 +1,4 @@
-"""Splits a step's rows into each rank's micro-batches, and lays those out as tensors."""
+"""Splits a step's examples into each rank's micro-batches, and lays those out as tensors."""
 
 import heapq
 import itertools
@@ -10,6 +10,7 @@ from typing import Self
 import numpy as np
 import torch
 
+from zerolab.training.data.groups import Group
 from zerolab.training.data.token_files import Row
 
 # A rank with no rows left must still run a micro-batch, since the others wait in collectives.
@@ -69,42 +70,43 @@ class BatchPartitioner:
 
     workers: int
     micro_batch: int
-    sequence_length: int
+    group_tokens: int
+    """The most that one group has."""
     packed: bool
 
-    def partition(self, rows: Sequence[Row]) -> list[list[list[Row]]]:
-        """For each rank, the rows of each micro-batch. All ranks have the same number of those."""
-        groups = self._by_tokens(rows) if self.packed else self._by_rows(rows)
-        rounds = [groups[at : at + self.workers] for at in range(0, len(groups), self.workers)]
+    def partition(self, groups: Sequence[Group]) -> list[list[list[Group]]]:
+        """For each rank, the groups of each micro-batch. All have the same number of those."""
+        parts = self._by_tokens(groups) if self.packed else self._by_count(groups)
+        rounds = [parts[at : at + self.workers] for at in range(0, len(parts), self.workers)]
         # Alternate the order, so that rank 0 does not get the fullest micro-batch of every round.
         rounds = [each[::-1] if number % 2 else each for number, each in enumerate(rounds)]
         return [[each[rank] for each in rounds] for rank in range(self.workers)]
 
-    def _by_rows(self, rows: Sequence[Row]) -> list[list[Row]]:
-        """Rows of similar length share a micro-batch, since they need the least padding."""
-        count = self.workers * math.ceil(len(rows) / (self.workers * self.micro_batch))
-        ordered, size = _longest_first(rows), math.ceil(len(rows) / count)
+    def _by_count(self, groups: Sequence[Group]) -> list[list[Group]]:
+        """Groups of similar length share a micro-batch, since they need the least padding."""
+        count = self.workers * math.ceil(len(groups) / (self.workers * self.micro_batch))
+        ordered, size = _longest_first(groups), math.ceil(len(groups) / count)
         return [ordered[number * size : (number + 1) * size] for number in range(count)]
 
-    def _by_tokens(self, rows: Sequence[Row]) -> list[list[Row]]:
-        """Each row goes to the emptiest micro-batch. That never takes more of them than padding."""
-        capacity, ordered = self.micro_batch * self.sequence_length, _longest_first(rows)
-        rounds = math.ceil(tokens(rows) / (self.workers * capacity))
+    def _by_tokens(self, groups: Sequence[Group]) -> list[list[Group]]:
+        """Each goes to the emptiest micro-batch. That never takes more of them than padding."""
+        capacity, ordered = self.micro_batch * self.group_tokens, _longest_first(groups)
+        rounds = math.ceil(tokens(groups) / (self.workers * capacity))
         while True:
-            groups: list[list[Row]] = [[] for _ in range(rounds * self.workers)]
-            loads = [(0, number) for number in range(len(groups))]
-            for row in ordered:
+            parts: list[list[Group]] = [[] for _ in range(rounds * self.workers)]
+            loads = [(0, number) for number in range(len(parts))]
+            for group in ordered:
                 load, number = loads[0]
-                groups[number].append(row)
-                heapq.heapreplace(loads, (load + len(row.ids), number))
-            if max(loads)[0] <= capacity or len(groups) * self.micro_batch >= len(rows):
-                return sorted(groups, key=tokens, reverse=True)
+                parts[number].append(group)
+                heapq.heapreplace(loads, (load + group.tokens, number))
+            if max(loads)[0] <= capacity or len(parts) * self.micro_batch >= len(groups):
+                return sorted(parts, key=tokens, reverse=True)
             rounds += 1
 
 
-def tokens(rows: Sequence[Row]) -> int:
-    return sum(len(row.ids) for row in rows)
+def tokens(groups: Sequence[Group]) -> int:
+    return sum(group.tokens for group in groups)
 
 
-def _longest_first(rows: Sequence[Row]) -> list[Row]:
-    return sorted(rows, key=lambda row: len(row.ids), reverse=True)
+def _longest_first(groups: Sequence[Group]) -> list[Group]:
+    return sorted(groups, key=lambda group: group.tokens, reverse=True)

@@ -9,7 +9,7 @@ import uuid
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -18,15 +18,15 @@ from zerolab.training.contract.folder import CHECKPOINT_FOLDER, CONTRACT_FOLDER
 from zerolab.training.contract.jobs import Train
 from zerolab.training.contract.resume_rules import layout
 from zerolab.training.contract.spec import Contract, TrainContract
+from zerolab.training.engine.ranks import from_first, is_first
 from zerolab.training.errors import RunError
+from zerolab.training.kernels.checks import note
 from zerolab.training.model.architecture import inside_peft, tower_parameters
 from zerolab.training.patches import resharding, swap_restore
 
 _WRITER = ".writer"
 # In each checkpoint, since a run may step down to another setting. Those of 0.1.0 have none.
 _DS_CONFIG = "ds_config.json"
-
-_Value = TypeVar("_Value")
 
 
 class Due(enum.IntEnum):
@@ -44,36 +44,50 @@ class Checkpoints:
         self._folder = Path(contract.submission.folder, CHECKPOINT_FOLDER)
         self._token = uuid.uuid4().hex
         self._last = time.monotonic()
+        self._found: Path | None = None
         # On the CPU, so that asking rank 0 for the time never waits for a GPU.
         self._group = torch.distributed.new_group(backend="gloo")
 
-    def restore(self, engine: Any) -> int:
-        """Returns the steps already done."""
-        contract, found = self._contract, None
-        if _first() and not contract.submission.trial:
+    def find(self) -> int:
+        """Takes the folder over from any earlier start. Returns the steps already done."""
+        submission, found = self._contract.submission, None
+        if is_first() and not submission.trial:
             self._folder.mkdir(parents=True, exist_ok=True)
             (self._folder / _WRITER).write_text(self._token)
             checkpoint_files.remove_drafts(self._folder)
-            found = checkpoint_files.newest(checkpoint_files.candidates(contract.submission))
-        if (found := _from_first(found)) is None:
-            self._last = time.monotonic()
-            return 0
-        if (done := checkpoint_files.step_of(found)) > self._steps:
+            found = checkpoint_files.newest(checkpoint_files.candidates(submission))
+        self._found = from_first(found)
+        if (done := checkpoint_files.step_of(self._found) if self._found else 0) > self._steps:
             raise RunError(
                 f"the checkpoint is of step {done}, and the run now has only {self._steps}; "
                 "raise steps or epochs"
             )
+        return done
+
+    def restore(self, engine: Any) -> None:
+        """What `find` has found."""
+        if self._found:
+            self._restore(engine, self._found)
+        self._last = time.monotonic()
+
+    def restore_best(self, engine: Any, step: int) -> None:
+        """For the export. The engine is at `step`."""
+        submission = self._contract.submission
+        best = from_first(checkpoint_files.to_export(submission, True) if is_first() else None)
+        if best and (found := checkpoint_files.step_of(best)) != step:
+            note(f"step {found} has the lowest held-out loss, and is exported")
+            self._restore(engine, best)
+
+    def _restore(self, engine: Any, found: Path) -> None:
+        contract, is_alike = self._contract, True
         own = found.parent == self._folder
         old = contract if own else Contract.read(found.parents[1] / CONTRACT_FOLDER).of_kind(Train)
-        is_alike = True
         if (found / _DS_CONFIG).exists():
             old = Contract(old.run, json.loads((found / _DS_CONFIG).read_bytes()))
         elif tower_parameters(inside_peft(engine.module)):
             is_alike = False
             _require_resharding(engine, found)
         _load(engine, found, None if is_alike and layout(old) == layout(contract) else old)
-        self._last = time.monotonic()
-        return done
 
     def due(self, step: int) -> Due:
         if self._contract.submission.trial:
@@ -85,7 +99,7 @@ class Checkpoints:
 
     def _due_here(self, step: int) -> Due:
         run = self._contract.run
-        if _first() and pausing.is_asked(self._folder.parent):
+        if is_first() and pausing.is_asked(self._folder.parent):
             return Due.PAUSE
         is_late = time.monotonic() - self._last > run.checkpoint_minutes * 60
         return Due.SAVE if is_late or step % run.checkpoint_steps == 0 else Due.NO
@@ -93,7 +107,7 @@ class Checkpoints:
     def save(self, engine: Any, step: int) -> None:
         with self._explained(step):
             draft = _write(engine, self._folder, step)
-            if _first():
+            if is_first():
                 # Ranks that were given up for lost, as on a node that was cut off, may live on.
                 if (self._folder / _WRITER).read_text() != self._token:
                     shutil.rmtree(draft, ignore_errors=True)
@@ -101,7 +115,8 @@ class Checkpoints:
                 (draft / f"step-{step}" / _DS_CONFIG).write_text(
                     self._contract.files()[_DS_CONFIG], encoding="utf-8"
                 )
-                checkpoint_files.commit(draft, step, self._contract.run.keep_checkpoints)
+                run = self._contract.run
+                checkpoint_files.commit(draft, step, run.keep_checkpoints, run.keep_best)
         self._last = time.monotonic()
 
     @contextlib.contextmanager
@@ -118,16 +133,6 @@ class Checkpoints:
                 f"step {step} could not be saved ({reason}), with {free:.1f} GiB free in "
                 f"{self._folder}; make room there, or lower keep_checkpoints"
             ) from None
-
-
-def _first() -> bool:
-    return torch.distributed.get_rank() == 0
-
-
-def _from_first(value: _Value) -> _Value:
-    """Rank 0 decides, since NFS may show the others an older listing."""
-    torch.distributed.broadcast_object_list(shared := [value])
-    return shared[0]
 
 
 def _require_resharding(engine: Any, checkpoint: Path) -> None:
@@ -148,7 +153,7 @@ def _rebuilds_weights(engine: Any) -> bool:
 
 def _write(engine: Any, folder: Path, step: int) -> Path:
     """To a new draft, so that no two attempts' shards can end up in one checkpoint."""
-    draft = _from_first(checkpoint_files.new_draft(folder))
+    draft = from_first(checkpoint_files.new_draft(folder))
     # DeepSpeed's own switch misses the second name of a tied weight.
     needless = [
         name

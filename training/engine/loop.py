@@ -5,6 +5,7 @@ import math
 import socket
 import time
 import warnings
+from collections.abc import Iterable, Sequence
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -14,17 +15,22 @@ import torch
 from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.config import DeepSpeedConfig
 
-from zerolab.training.contract import scratch
+from zerolab.training.contract import checkpoint_files, scratch
 from zerolab.training.contract.folder import ADAPTER_FOLDER, MODEL_FOLDER
 from zerolab.training.contract.spec import TrainContract
 from zerolab.training.contract.vocabulary import Vocabulary
+from zerolab.training.data.groups import Group
 from zerolab.training.data.sampler import Sampler
 from zerolab.training.engine import fast_paths, optimizers
 from zerolab.training.engine.checkpoints import Checkpoints, Due
+from zerolab.training.engine.ranks import from_first, is_first
+from zerolab.training.engine.reference import WithReference
+from zerolab.training.engine.selection import Selection
 from zerolab.training.engine.stepping import RankBatch, Stepper, StepResult
 from zerolab.training.errors import RunError
 from zerolab.training.kernels.checks import note
 from zerolab.training.methods import METHODS
+from zerolab.training.methods.base import LOSS, Method
 from zerolab.training.model.export import export_adapter, export_model
 from zerolab.training.model.loading import load_model
 from zerolab.training.model.vocabulary import ExportedVocabulary
@@ -71,8 +77,9 @@ def _train(
     sampler = Sampler(tokens, run, DeepSpeedConfig(contract.ds_config).train_batch_size)
     checkpoints = Checkpoints(contract, sampler.steps)
     vocabulary = Vocabulary.read(tokens)
+    method = METHODS[run.method](run)
     engine = _engine(contract, source, vocabulary, sampler.steps)
-    memory.step = done = checkpoints.restore(engine)
+    memory.step = done = checkpoints.find()
     held = sum(getattr(p, "ds_tensor", p).numel() for p in engine.module.parameters())
     print(
         f"rank {rank} of {run.workers} on {socket.gethostname()}: "
@@ -80,12 +87,16 @@ def _train(
         f"starts at step {done + 1}",
         flush=True,
     )
-    packed = fast_paths.choose(engine, run).packs
-    stepper = Stepper(engine, METHODS[run.method], run.sequence_length, packed)
-    held_out = () if contract.submission.trial else sampler.held_out
-    steps = range(done + 1, sampler.steps + 1)
+    if not method.has_dropout:
+        _turn_off_dropout(engine.module)
+    stepper = Stepper(engine, method, run.sequence_length, fast_paths.choose(engine, run).packs)
+    losses = from_first(checkpoint_files.evaluations_in(folder) if is_first() else {})
+    selection = Selection(run, sampler.steps, {n: loss for n, loss in losses.items() if n <= done})
+    steps = range(done + 1, done + 1 if selection.is_exhausted else sampler.steps + 1)
+    batches, held_out = _examples(contract, sampler, steps, stepper, method)
+    checkpoints.restore(engine)
     if steps:
-        stepper.rehearse(sampler.longest_row())
+        stepper.rehearse(sampler.trained.longest_row())
     divergence = _DivergenceCheck(engine.fp16_enabled(), sampler.steps)
 
     with contextlib.ExitStack() as stack:
@@ -93,40 +104,71 @@ def _train(
         if metrics:
             stack.callback(metrics.close)
 
-        def evaluate(step: int) -> None:
-            loss = stepper.evaluate(held_out)
+        def evaluate(step: int) -> float:
+            means = stepper.evaluate(held_out)
+            loss = means.pop(LOSS)
             if metrics:
-                metrics.evaluation(step, loss)
+                metrics.evaluation(step, loss, means)
+            return loss
 
-        if len(held_out) and not done:
+        if held_out and not done:
             evaluate(0)
         started = time.monotonic()
-        for step, batch in zip(steps, stepper.rank_batches(map(sampler.batch, steps)), strict=True):
+        for step, batch in zip(steps, stepper.rank_batches(batches), strict=True):
             torch.manual_seed(hash((run.seed, step, rank)))  # dropout is the same after a restart
             result = stepper.step(batch)
-            memory.step = step
+            memory.step = done = step
             divergence.check(step, result)
             seconds, started = time.monotonic() - started, time.monotonic()
             if metrics:
                 metrics.step(_record(step, sampler.steps, batch, result, seconds))
             # Before the checkpoint, so that a restart from it loses no evaluation.
-            is_due = step % (run.eval_steps or run.checkpoint_steps) == 0 or step == sampler.steps
-            if len(held_out) and is_due:
-                evaluate(step)
+            if held_out and selection.is_due(step):
+                selection.add(step, evaluate(step))
                 started = time.monotonic()
-            if due := checkpoints.due(step):
+            if (due := checkpoints.due(step)) or selection.wants_checkpoint(step):
                 checkpoints.save(engine, step)
                 started = time.monotonic()
+            if selection.is_exhausted:
+                note(f"stopping early: {run.early_stopping} evaluation(s) brought no lower loss")
+                break
             if due is Due.PAUSE:
                 return
 
     if contract.submission.trial:
         return
+    if run.keep_best:
+        checkpoints.restore_best(engine, done)
     exported = ExportedVocabulary(engine.module, vocabulary)
     if run.lora:
         export_adapter(engine.module, source, folder / ADAPTER_FOLDER, exported.add_to_adapter)
     if not run.lora or run.lora.merge:
         export_model(engine.module, source, folder / MODEL_FOLDER, exported.add_to_model)
+
+
+def _examples(
+    contract: TrainContract, sampler: Sampler, steps: range, stepper: Stepper, method: Method
+) -> tuple[Iterable[Sequence[Group]], Sequence[Group]]:
+    """Each step's, and those that are held out. The model must not have been trained yet."""
+    submission, batches = contract.submission, map(sampler.batch, steps)
+    held_out: Sequence[Group] = () if submission.trial else sampler.held_out
+    if not (method.has_reference and steps):
+        return batches, held_out
+    trained = WithReference(sampler.trained, submission)
+    trained.fill(map(sampler.numbers, steps), stepper.log_probs, "training")
+    if held_out:
+        held_out = scored = WithReference(sampler.held_out, submission)
+        numbers, size = range(len(scored)), len(sampler.numbers(1))
+        scored.fill(
+            (numbers[at : at + size] for at in numbers[::size]), stepper.log_probs, "held-out"
+        )
+    return map(trained.attached, batches), held_out
+
+
+def _turn_off_dropout(model: Any) -> None:
+    for module in model.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.0
 
 
 def _engine(contract: TrainContract, source: Path, vocabulary: Vocabulary, steps: int) -> Any:

@@ -1,4 +1,4 @@
-"""Replaces the model's forward pass with one that returns a micro-batch's summed loss."""
+"""Replaces the model's forward pass with one that returns a micro-batch's cross-entropy."""
 
 import contextlib
 from collections.abc import Iterator
@@ -75,12 +75,17 @@ class Objective:
             )
         return inputs
 
-    def _forward(self, batch: MicroBatch, scale: float = 1.0, as_logits: bool = False) -> Any:
-        """`scale` is `SlicedLoss`'s. `as_logits` is for the checks."""
+    def _forward(
+        self, batch: MicroBatch, scale: float | None = 1.0, as_logits: bool = False
+    ) -> Any:
+        """The sum, with `SlicedLoss`'s `scale`. Without one, each learned token's own loss.
+
+        `as_logits` is for the checks.
+        """
         with releasing_views(self.model):
             return self._loss(batch, scale, as_logits)
 
-    def _loss(self, batch: MicroBatch, scale: float, as_logits: bool) -> Any:
+    def _loss(self, batch: MicroBatch, scale: float | None, as_logits: bool) -> Any:
         inputs = self.inputs(batch)
         if not self.sliced:
             logits = (
@@ -88,8 +93,8 @@ class Objective:
                 .logits.flatten(0, 1)
                 .index_select(0, batch.label_positions)
             )
-            logits = logits.float()
-            return logits if as_logits else cross_entropy(logits, batch.labels, reduction="sum")
+            logits, reduction = logits.float(), "none" if scale is None else "sum"
+            return logits if as_logits else cross_entropy(logits, batch.labels, reduction=reduction)
         hidden = (
             self.model.base_model(**inputs)[0].flatten(0, 1).index_select(0, batch.label_positions)
         )
@@ -99,12 +104,14 @@ class Objective:
         return (logits / cap).tanh() * cap if cap else logits
 
     def _head_forward(
-        self, hidden: torch.Tensor, targets: torch.Tensor | None = None, scale: float = 1.0
+        self, hidden: torch.Tensor, targets: torch.Tensor | None = None, scale: float | None = 1.0
     ) -> Any:
         if targets is None:
             return self._project(hidden)
         assert self.sliced
         added = added_logits(self.head, hidden)
+        if scale is None:
+            return self.sliced.each(hidden, self.head.weight, self.head.bias, targets, added)
         return self.sliced(hidden, self.head.weight, self.head.bias, targets, scale, added)
 
 

@@ -15,7 +15,9 @@ from transformers import get_scheduler
 from zerolab.training.contract.spec import TrainContract
 from zerolab.training.errors import RunError
 from zerolab.training.kernels import cpu_adam
+from zerolab.training.kernels.adam_8bit import AdamW8bit
 from zerolab.training.kernels.checks import note, passes_on_all_ranks
+from zerolab.training.patches.offline_imports import import_bitsandbytes
 
 # These choose between implementations of the same update.
 _IMPLEMENTATION_KEYS = (
@@ -101,6 +103,9 @@ def _optimizer(contract: TrainContract) -> Factory:
             params.setdefault("weight_decay", 0.0)  # DeepSpeed's default; torch's is 0.01
         # DeepSpeed's "Adam" is AdamW unless it is told otherwise.
         decoupled = params.pop("adam_w_mode", True) or name == "adamw"
+        if run.optimizer == "adamw_8bit":
+            import_bitsandbytes()
+            return functools.partial(AdamW8bit, **params)
         # Only the fused kernel needs no temporary as large as the rank's partition.
         adam = torch.optim.AdamW if decoupled else torch.optim.Adam
         return functools.partial(adam, **params, fused=True)
@@ -126,7 +131,7 @@ def _scheduler(contract: TrainContract, steps: int) -> Factory | None:
 
 def _own_schedule(contract: TrainContract, steps: int) -> Factory | None:
     """The Hugging Face Trainer's, so that a recipe's figures mean the same."""
-    warmup, decay = contract.run.warmup_steps, contract.run.decay
+    warmup, decay = contract.run.warmup_of(steps), contract.run.decay
     if not warmup and decay == "constant":
         return None
     if warmup >= steps and not contract.submission.trial:

@@ -1,4 +1,4 @@
-"""A script's `pip:`, installed once into its submission's folder, over the pods' environment."""
+"""Packages for one job, installed once into its submission's folder, over the pods' environment."""
 
 import os
 import site
@@ -14,8 +14,10 @@ from zerolab.training.errors import RunError
 _DONE = "complete"
 
 
-def install(requirements: tuple[str, ...], folder: Path, workdir: Path) -> dict[str, list[str]]:
-    """Returns what to put at the front of PATH and PYTHONPATH."""
+def install(
+    requirements: tuple[str, ...], folder: Path, workdir: Path, fix: str
+) -> dict[str, list[str]]:
+    """Returns what to put at the front of PATH and PYTHONPATH. `fix` is for a failure."""
     places = sysconfig.get_paths("venv", {"base": folder, "platbase": folder})
     if not (folder / _DONE).exists():
         venv.create(folder, clear=True, symlinks=True, with_pip=True)
@@ -34,8 +36,7 @@ def install(requirements: tuple[str, ...], folder: Path, workdir: Path) -> dict[
         if done.returncode:
             errors = [line for line in done.stderr.splitlines() if line.startswith("ERROR")]
             raise RunError(
-                f"pip could not install {', '.join(requirements)}: {''.join(errors[:1])}; correct "
-                "`pip`, or, if pods reach no index, put wheels in the working folder and name them"
+                f"pip could not install {', '.join(requirements)}: {''.join(errors[:1])}; {fix}"
             )
         (folder / _DONE).touch()
     return {"PATH": [places["scripts"]], "PYTHONPATH": [places["purelib"]]}

@@ -1,14 +1,9 @@
 """Runs a member's own program on the submission's Ray cluster."""
 
-import collections
 import json
-import os
 import re
 import shutil
-import signal
 import socket
-import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -19,11 +14,14 @@ from zerolab.training.contract.folder import CONTRACT_FOLDER, OUTPUT_FOLDER, PAC
 from zerolab.training.contract.jobs import Script
 from zerolab.training.contract.spec import MOUNT_PATH, Contract
 from zerolab.training.launch import packages
+from zerolab.training.launch.child import run_python
 from zerolab.training.launch.ray_cluster import connected, rank_threads, uses_gpus
 from zerolab.training.model import download
 
 _IMPORTS_RAY = re.compile(rb"^\s*(import|from)\s+ray\b", re.MULTILINE)
-_ERROR = re.compile(r"^(?:\[rank\d+\]: )?([\w.]*(?:Error|Exception)\b.*)")
+_PIP_FIX = (
+    "correct `pip`, or, if pods reach no index, put wheels in the working folder and name them"
+)
 _JOIN_S = 300
 _SITE_FOLDER = ".site"
 # Ray brings workers' output to the driver in batches.
@@ -56,7 +54,7 @@ def _variables(contract: Contract[Script], model: Path | None, workdir: Path) ->
     (folder / OUTPUT_FOLDER).mkdir(exist_ok=True)
     paths = {"PATH": [], "PYTHONPATH": [str(workdir)]}
     if run.code.pip:
-        installed = packages.install(run.code.pip, folder / PACKAGES_FOLDER, workdir)
+        installed = packages.install(run.code.pip, folder / PACKAGES_FOLDER, workdir, _PIP_FIX)
         paths = {name: first + installed[name] for name, first in paths.items()}
     if not uses_gpus(contract):
         (site := folder / _SITE_FOLDER).mkdir(exist_ok=True)
@@ -83,7 +81,7 @@ def _drive(arguments: list[str], workdir: Path, variables: dict[str, str]) -> st
         "RAY_ADDRESS": ray.get_runtime_context().gcs_address,
         "RAY_JOB_CONFIG_JSON_ENV_VAR": json.dumps(job),
     }
-    return _python(arguments, workdir, variables | ray_settings)
+    return run_python(arguments, workdir, variables | ray_settings)
 
 
 def _on_ranks(
@@ -110,7 +108,7 @@ def _on_ranks(
             f"--master-addr={nodes[0]['NodeManagerAddress']}",
             f"--master-port={port}",
         ]
-        task = ray.remote(_python).options(num_gpus=ranks * gpu, max_retries=0, **place)
+        task = ray.remote(run_python).options(num_gpus=ranks * gpu, max_retries=0, **place)
         waiting.append(task.remote([*torchrun, *arguments], workdir, variables))
     while waiting:
         [ended], waiting = ray.wait(waiting)
@@ -126,25 +124,3 @@ def _free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("", 0))
         return int(probe.getsockname()[1])
-
-
-def _python(arguments: list[str], workdir: Path, variables: dict[str, str]) -> str:
-    """Returns how it failed, with the last exception that it printed."""
-    errors: collections.deque[str] = collections.deque([""], maxlen=1)
-    with subprocess.Popen(
-        [sys.executable, *arguments],
-        cwd=workdir,
-        env={**os.environ, **variables},
-        stdin=subprocess.DEVNULL,
-        stderr=subprocess.PIPE,
-        text=True,
-        errors="replace",
-    ) as process:
-        assert process.stderr
-        for line in process.stderr:
-            print(line, end="", file=sys.stderr, flush=True)
-            if (found := _ERROR.match(line)) and "ChildFailedError" not in line:
-                errors.append(f": {found[1][:300]}")
-    if process.returncode == -signal.SIGKILL:
-        return "was killed (exit -9), most often for memory"
-    return f"ended with status {process.returncode}{errors[0]}" if process.returncode else ""

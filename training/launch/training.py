@@ -8,7 +8,7 @@ from zerolab.training.contract.spec import TrainContract
 from zerolab.training.errors import RunError
 from zerolab.training.launch import fallbacks, restarts, takeover
 from zerolab.training.model import download
-from zerolab.training.telemetry import failures
+from zerolab.training.telemetry import failures, trackers
 
 
 def run(planned: TrainContract) -> str:
@@ -17,7 +17,7 @@ def run(planned: TrainContract) -> str:
     from zerolab.training.launch import ray_cluster, ray_ranks
 
     folder = Path(planned.submission.folder)
-    with ray_cluster.connected(planned):
+    with ray_cluster.connected(planned), trackers.reporting(planned):
         while True:
             contract, log_start = fallbacks.current(planned), _log_bytes(folder)
             try:

@@ -1,16 +1,24 @@
 """Supervised fine-tuning: the mean cross-entropy of the learned tokens."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-import torch
+from zerolab.training.data.groups import Group
+from zerolab.training.methods.base import (
+    LOSS,
+    Forward,
+    LogProbs,
+    Method,
+    Shares,
+    Totals,
+    learned_tokens,
+)
 
-from zerolab.training.data.token_files import Row
-from zerolab.training.methods.base import LOSS
 
+class Sft(Method):
+    has_dropout = True
 
-class Sft:
-    def divisor(self, rows: Sequence[Row]) -> int:
-        return sum(int(row.learned[1:].sum()) for row in rows)
+    def totals(self, groups: Sequence[Group], log_probs: LogProbs) -> Totals:
+        return {"tokens": sum(learned_tokens(group.rows[0]) for group in groups)}
 
-    def sums(self, cross_entropy: Callable[[], torch.Tensor]) -> dict[str, torch.Tensor]:
-        return {LOSS: cross_entropy()}
+    def shares(self, forward: Forward, groups: Sequence[Group], totals: Totals) -> Shares:
+        return {LOSS: forward.cross_entropy(1 / max(1, totals["tokens"]))}

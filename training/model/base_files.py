@@ -2,6 +2,7 @@
 
 import functools
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +12,22 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from transformers.modeling_utils import load_state_dict
 
 from zerolab.training.errors import RunError
+from zerolab.training.model.nf4 import bnb
 from zerolab.training.model.stored_weights import quantization_of
 from zerolab.training.patches.lazy_tensors import OnDisk
 
 Tensors = dict[str, OnDisk]
 
-# Both formats were made from bf16 weights.
+# These formats are made from bf16 weights.
 _WIDE = torch.bfloat16
+# bitsandbytes stores their matrices as those of linear layers.
+_CONV1D_FAMILIES = ("gpt2", "openai-gpt")
+_STATE = ".quant_state.bitsandbytes__"
+
+
+class FourBit(OnDisk):
+    packed: Callable[[], tuple[torch.Tensor, Any]]
+    """Reads it as it is stored, with bitsandbytes' state for it."""
 
 
 def base_tensors(folder: Path) -> Tensors:
@@ -30,9 +40,11 @@ def base_tensors(folder: Path) -> Tensors:
             read = load_state_dict(file).__getitem__
         for name, like in load_state_dict(file, map_location="meta").items():
             tensors[name] = OnDisk(like, functools.partial(read, name))
-    quantization = quantization_of(json.loads((folder / "config.json").read_bytes()))
+    quantization = quantization_of(config := json.loads((folder / "config.json").read_bytes()))
     if quantization.get("quant_method") == "mxfp4":
         _widen_mxfp4(tensors)
+    elif quantization.get("quant_method") == "bitsandbytes":
+        _widen_bitsandbytes(tensors, is_transposed=config.get("model_type") in _CONV1D_FAMILIES)
     elif quantization:
         _widen_fp8(tensors, *quantization["weight_block_size"])
     for name, tensor in tensors.items():
@@ -54,6 +66,35 @@ def _files(folder: Path) -> list[Path]:
 def _lazily(shape: Any, function: Any, *inputs: OnDisk) -> OnDisk:
     like = torch.empty(shape, dtype=_WIDE, device="meta")
     return OnDisk(like, lambda: function(*(tensor.read() for tensor in inputs)))
+
+
+def _widen_bitsandbytes(tensors: Tensors, is_transposed: bool) -> None:
+    def oriented(matrix: torch.Tensor) -> torch.Tensor:
+        return (matrix.T if is_transposed else matrix).to(_WIDE).contiguous()
+
+    def four_bit(weight: OnDisk, parts: Tensors) -> FourBit:
+        def packed() -> tuple[torch.Tensor, Any]:
+            stored = {key: part.read() for key, part in parts.items()}
+            return weight.read(), bnb().QuantState.from_dict(stored, weight.device)
+
+        [described] = (part for key, part in parts.items() if _STATE in key)
+        shape = json.loads(bytes(described.read().tolist()))["shape"]
+        like = oriented(torch.empty(shape, device="meta"))
+        tensor = FourBit(like, lambda: oriented(bnb().dequantize_4bit(*packed())))
+        tensor.packed = packed
+        return tensor
+
+    def from_8_bits(weight: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+        return oriented(weight * scales[:, None] / 127)
+
+    for name in [key.partition(_STATE)[0] for key in tensors if _STATE in key]:
+        parts = {key: tensors.pop(key) for key in list(tensors) if key.startswith(f"{name}.")}
+        tensors[name] = four_bit(tensors[name], parts)
+    for layer in [key.removesuffix(".SCB") for key in tensors if key.endswith(".SCB")]:
+        tensors.pop(f"{layer}.weight_format", None)
+        weight, scales = tensors[f"{layer}.weight"], tensors.pop(f"{layer}.SCB")
+        shape = weight.shape[:: -1 if is_transposed else 1]
+        tensors[f"{layer}.weight"] = _lazily(shape, from_8_bits, weight, scales)
 
 
 def _widen_mxfp4(tensors: Tensors) -> None:

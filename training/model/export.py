@@ -14,6 +14,7 @@ from zerolab.training.errors import RunError
 from zerolab.training.model import weights
 from zerolab.training.model.architecture import inside_peft, model_class
 from zerolab.training.model.base_files import base_tensors
+from zerolab.training.model.nf4 import Nf4Linear
 
 Finish = Callable[[Path], None]
 """Adds to an export's folder, before that appears under its name."""
@@ -31,7 +32,10 @@ def export_model(model: Any, source: Path, folder: Path, finish: Finish) -> None
     layout = weights.Layout(plain, base_tensors(source) if source.is_dir() else {})
 
     def whole(name: str) -> torch.Tensor | None:
-        weight = _gathered(layout.trained[name])
+        if name in layout.quantized:
+            weight = _unquantized(layout.quantized[name], layout.in_base(name))
+        else:
+            weight = _gathered(layout.trained[name])
         return _require_no_nan(name, _merged(weight, adapted[name]) if name in adapted else weight)
 
     with _draft_of(folder, finish) as draft:
@@ -103,14 +107,29 @@ def _gathered(tensor: torch.Tensor) -> torch.Tensor | None:
         return tensor.detach().to("cpu", copy=True) if _first() else None
 
 
+def _unquantized(layer: Nf4Linear, original: torch.Tensor | None) -> torch.Tensor | None:
+    """Adapters are merged into the weights that the 4-bit ones were made from, if those exist."""
+    if original is not None:
+        return original.to(layer.like.dtype, copy=True) if _first() else None
+    with deepspeed.zero.GatheredParameters([layer.packed]):
+        weight = layer.dequantized().cpu()
+    return (weight.T if layer.is_transposed else weight) if _first() else None
+
+
 def _merged(weight: torch.Tensor | None, layer: Any) -> torch.Tensor | None:
     down, up = (_gathered(half["default"].weight) for half in (layer.lora_A, layer.lora_B))
+    magnitudes = [_gathered(dora.weight) for dora in layer.lora_magnitude_vector.values()]
     if weight is None or down is None or up is None:
         return None
-    if layer.fan_in_fan_out:  # GPT-2's Conv1D keeps its matrix transposed
-        down, up = up.T, down.T
+    # GPT-2's Conv1D keeps its matrix transposed.
+    is_transposed = layer.fan_in_fan_out or getattr(layer.base_layer, "is_transposed", False)
     # Summed in fp32, so that 16-bit weights are rounded once.
-    summed = weight.float().addmm_(up.float(), down.float(), alpha=layer.scaling["default"])
+    summed = weight.float()
+    by_output = summed.T if is_transposed else summed
+    by_output.addmm_(up.float(), down.float(), alpha=layer.scaling["default"])
+    for magnitude in magnitudes:
+        assert magnitude is not None
+        by_output.mul_((magnitude.float() / by_output.norm(dim=1))[:, None])
     return summed.to(weight.dtype)
 
 

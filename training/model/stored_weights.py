@@ -5,8 +5,6 @@ from typing import Any
 
 from zerolab.training.errors import UntrainableError
 
-_ORIGINAL = "use the model that it was made from, which its model card names as base_model"
-
 
 def quantization_of(config: Mapping[str, Any]) -> dict[str, Any]:
     """Empty for plain weights. Raises unless the loader can widen them to the run's precision."""
@@ -23,11 +21,10 @@ def quantization_of(config: Mapping[str, Any]) -> dict[str, Any]:
     if method == "fp8" and given.get("weight_block_size") and not config.get("expert_dtype"):
         return given
     if method == "bitsandbytes" or given.get("load_in_4bit") or given.get("load_in_8bit"):
-        raise UntrainableError(
-            "its weights are quantised by bitsandbytes, which takes QLoRA, and zerolab has none",
-            f"{_ORIGINAL}, with `lora`",
-        )
+        return given | {"quant_method": "bitsandbytes"}
     kind = " ".join(dict.fromkeys(map(str, filter(None, (method, given.get("quant_algo"))))))
     raise UntrainableError(
-        f"its weights are quantised for inference ({kind or 'by an unnamed method'})", _ORIGINAL
+        f"its weights are quantised for inference ({kind or 'by an unnamed method'})",
+        "use the model that it was made from, which its model card names as base_model, with "
+        "`lora` and `quantization: nf4`",
     )

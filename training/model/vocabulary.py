@@ -3,6 +3,7 @@
 import copy
 import json
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -41,10 +42,10 @@ def add_tokens(model: Any, vocabulary: Vocabulary) -> None:
                 module.weight[stops] = old[vocabulary.end_of_text].clone()
 
 
-def train_new_rows(model: Any, vocabulary: Vocabulary) -> None:
+def train_new_rows(model: Any, vocabulary: Vocabulary, also: Iterable[int] = ()) -> None:
     """For a model with adapters. Every rank must call this."""
     plain = model.get_base_model()
-    tokens = set(vocabulary.untrained)
+    tokens = {*vocabulary.untrained, *also}
     if doubtful := sorted(set(vocabulary.controls) - tokens):
         for module in token_rows.matrices(plain):
             with torch.no_grad(), deepspeed.zero.GatheredParameters([module.weight]):

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -15,6 +16,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from zerolab.training.errors import RunError
 from zerolab.training.model.architecture import tower_parameters
 from zerolab.training.model.base_files import Tensors
+from zerolab.training.model.nf4 import Nf4Linear
 from zerolab.training.patches.heap import return_freed_memory
 from zerolab.training.patches.weight_names import WithWholeShapes, loaded_as
 
@@ -32,11 +34,17 @@ class Layout:
         """`base` is empty for a model that began with random weights."""
         self._model, self._base = model, base
         towers = tower_parameters(model) if base else set()
+        self.quantized = {
+            f"{name.removesuffix('.base_layer')}.weight": layer
+            for name, layer in model.named_modules()
+            if isinstance(layer, Nf4Linear)
+        }
         state = {
-            name.replace(".base_layer.", "."): tensor
+            re.sub(r"\.packed$", ".weight", name.replace(".base_layer.", ".")): tensor
             for name, tensor in model.state_dict(keep_vars=True).items()
             if ".lora_" not in name and name not in towers
         }
+        state |= {name: layer.like for name, layer in self.quantized.items()}
         first_names: dict[int, str] = {}  # tied weights stay one tensor
         for name, tensor in state.items():
             first_names.setdefault(id(tensor), name)
@@ -51,6 +59,11 @@ class Layout:
             elif is_renamed:
                 self._renamed[first_names[id(state[target])]].append(name)
                 self.shapes[name] = shape_of(state[target])
+
+    def in_base(self, name: str) -> torch.Tensor | None:
+        """A tensor as the base's files have it, unless they lack it or hold it within another."""
+        stored = self._renamed.get(name)
+        return self._base[stored[0]] if stored else None
 
     def write(self, whole: Callable[[str], torch.Tensor | None], folder: Path) -> None:
         """Every rank must call this. `whole` gives a tensor on the host, and None but on rank 0.

@@ -9,6 +9,8 @@ import torch
 from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
 from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
 
+from zerolab.training.kernels.adam_8bit import AdamW8bit
+
 
 @contextlib.contextmanager
 def undone(engine: Any) -> Iterator[None]:
@@ -25,13 +27,14 @@ def undone(engine: Any) -> Iterator[None]:
 
 def _room_for_moments(engine: Any) -> torch.Tensor | None:
     """Adam makes its two moments at its first step."""
-    is_adam = isinstance(engine.basic_optimizer, torch.optim.Adam)
-    if not is_adam or engine.basic_optimizer.state or engine.zero_use_cpu_optimizer():
+    types = {torch.optim.Adam: torch.float32, AdamW8bit: torch.uint8}
+    dtype = next((types[kind] for kind in types if isinstance(engine.basic_optimizer, kind)), None)
+    if not dtype or engine.basic_optimizer.state or engine.zero_use_cpu_optimizer():
         return None
     trained = (p for p in engine.module.parameters() if p.requires_grad)
     count = sum(getattr(p, "ds_numel", p.numel()) for p in trained)
     ranks = torch.distributed.get_world_size() if engine.zero_optimization_stage() else 1
-    return torch.empty(2, count // ranks, dtype=torch.float32, device=engine.device)
+    return torch.empty(2, count // ranks, dtype=dtype, device=engine.device)
 
 
 def _skip_step(optimizer: Any) -> None:

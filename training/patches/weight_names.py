@@ -1,5 +1,6 @@
 """How transformers renames and fuses a checkpoint's tensors, which it keeps to itself."""
 
+import operator
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
@@ -54,7 +55,7 @@ class WithWholeShapes(wrapt.ObjectProxy):  # type: ignore[type-arg]
     those are empty."""
 
     def get_parameter(self, name: str) -> torch.Tensor:
-        found = self.__wrapped__.get_parameter(name)
+        found = operator.attrgetter(name)(self.__wrapped__)
         return torch.empty(
             getattr(found, "ds_shape", found.shape), dtype=found.dtype, device="meta"
         )

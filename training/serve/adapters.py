@@ -5,11 +5,14 @@ from typing import Any
 
 import transformers
 
+from zerolab.training.patches.offline_imports import import_bitsandbytes
+
 
 def with_adapter(model: Any, tokenizer: Any, folder: Path) -> tuple[Any, Any]:
     """Returns the model, and the tokenizer that it was trained with."""
     import peft  # takes seconds
 
+    import_bitsandbytes()
     if (folder / "tokenizer_config.json").exists():
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     if len(tokenizer) > model.get_input_embeddings().num_embeddings:

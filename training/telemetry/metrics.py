@@ -68,11 +68,13 @@ class Metrics:
             "tokens_per_s": round(step.tokens / step.seconds, 1) if step.seconds else 0.0,
             **{key: value for key, value in more.items() if value is not None},
         }
-        self._append(METRICS_FILE, line, _step_scalars)
+        self._append(METRICS_FILE, line, step_scalars)
         self._steps += 1
         print(f"step {step.step}/{step.total_steps} loss {step.loss:.4f}", flush=True)
 
-    def evaluation(self, step: int, loss: float) -> None:
+    def evaluation(
+        self, step: int, loss: float, metrics: Mapping[str, float] | None = None
+    ) -> None:
         """Step 0 is before training."""
         file = self._folder / EVALUATION_FILE
         if self._may_repeat and any(line["step"] >= step for line, _ in _lines(file)):
@@ -81,8 +83,10 @@ class Metrics:
             _forget_after(step - 1, file)
             self._board = self._replayed()
         self._may_repeat = False
-        line = {"step": step, "loss": loss if math.isfinite(loss) else None}
-        self._append(EVALUATION_FILE, line, _evaluation_scalars)
+        line: Line = {"step": step, "loss": loss if math.isfinite(loss) else None}
+        if metrics:
+            line["metrics"] = {name: _rounded(value) for name, value in metrics.items()}
+        self._append(EVALUATION_FILE, line, evaluation_scalars)
         self._board.flush()
         print(f"held-out loss {loss:.4f} after {step} steps", flush=True)
 
@@ -102,14 +106,14 @@ class Metrics:
         every = math.ceil(self._steps / _MOST_REPLAYED) or 1
         for index, (line, _) in enumerate(_lines(self._folder / METRICS_FILE)):
             if index % every == 0:
-                board.add(line["step"], line.get("time", now), _step_scalars(line))
+                board.add(line["step"], line.get("time", now), step_scalars(line))
         for line, _ in _lines(self._folder / EVALUATION_FILE):
-            board.add(line["step"], line.get("time", now), _evaluation_scalars(line))
+            board.add(line["step"], line.get("time", now), evaluation_scalars(line))
         board.flush()
         return board
 
 
-def _step_scalars(line: Line) -> Line:
+def step_scalars(line: Line) -> Line:
     scalars = {tag: line[key] for key, tag in _TAGS.items() if line.get(key) is not None}
     for key in "rank_seconds", "rank_tokens":
         scalars |= {f"{key}/{rank}": value for rank, value in enumerate(line.get(key, ()))}
@@ -117,8 +121,10 @@ def _step_scalars(line: Line) -> Line:
     return scalars | {f"metrics/{name}": value for name, value in metrics if value is not None}
 
 
-def _evaluation_scalars(line: Line) -> Line:
-    return {} if line.get("loss") is None else {"loss/held_out": line["loss"]}
+def evaluation_scalars(line: Line) -> Line:
+    scalars = {f"held_out/{name}": value for name, value in line.get("metrics", {}).items()}
+    scalars["loss/held_out"] = line.get("loss")
+    return {tag: value for tag, value in scalars.items() if value is not None}
 
 
 def _rounded(value: float | None, digits: int = 6) -> float | None:

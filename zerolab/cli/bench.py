@@ -59,7 +59,7 @@ def bench(
 
     asked = _names(variants or [])
     target = find_target(stack, run, here)
-    planned = plan_target(target)
+    planned = plan_target(target)[0]  # of a sweep, the first
     own, run = planned.run, target.run
     if not own.contract.run.has_steps:
         raise UsageError(f"{run} is a script, and `bench` times only zerolab's own loop")

@@ -1,7 +1,6 @@
 """zerolab data"""
 
 import os
-import re
 from collections import Counter
 from dataclasses import asdict
 from typing import Annotated
@@ -17,6 +16,7 @@ from zerolab.cli.output import (
     err,
     out,
     print_json,
+    printable,
     transfer_progress,
 )
 from zerolab.lab.problems import Problem
@@ -26,7 +26,6 @@ _BAR_WIDTH = 40
 _SHORTEST_BIN = 16
 _SHOWN_CHARACTERS = 1200
 """Of one segment."""
-_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def data(
@@ -48,14 +47,14 @@ def data(
     from zerolab.jobs.target import find_target
 
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # for a few small files
-    planned = plan_target(find_target(stack, run, here), check_memory=False)
+    planned = plan_target(find_target(stack, run, here), check_memory=False)[0]
     with transfer_progress() as progress:
         preview = preview_data(planned, rows, first, progress)
     limit, report = planned.run.training.sequence_length, preview.report
     if first:
         notes = (*report.notes, f"no more than the first {first:,} rows of each file were read")
         report = report.model_copy(update={"notes": notes})
-    key = planned.file.run_path(planned.run.contract.run.name).key("data")
+    key = planned.run.request.path.key("data")
     if as_json:
         print_json(
             {
@@ -71,15 +70,10 @@ def data(
             _print_sample(sample)
         if preview.rows_by_length:
             _print_lengths(preview, limit)
-            out.print(_printable("\n".join(report.lines())))
+            out.print(printable("\n".join(report.lines())))
         for message in preview.problems:
-            err.print(_printable(f"{key}: {message}"), style="red")
+            err.print(printable(f"{key}: {message}"), style="red")
     raise typer.Exit(int(bool(preview.problems)))
-
-
-def _printable(text: str) -> str:
-    """Data may hold a terminal's escape codes."""
-    return _UNPRINTABLE.sub(lambda found: repr(found[0])[1:-1], text)
 
 
 def _print_sample(sample: Sample) -> None:
@@ -92,8 +86,8 @@ def _print_sample(sample: Sample) -> None:
             shown = f"{shown[:half]} [{hidden:,} more characters] {shown[-half:]}"
         if segment.learned and not has_colour:
             shown = f"«{shown}»"
-        text.append(_printable(shown), style="black on green" if segment.learned else "")
-    out.print(f"{sample.data}, {sample.place}", style="bold")
+        text.append(printable(shown), style="black on green" if segment.learned else "")
+    out.print(f"{sample.data}, {sample.place}{', rejected' * sample.rejected}", style="bold")
     out.print(text, end="\n\n")
 
 

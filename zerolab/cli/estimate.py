@@ -18,6 +18,7 @@ from zerolab.models.model import Model
 from zerolab.models.shapes import Shape
 from zerolab.plan import memory
 from zerolab.plan.single_setting import as_planned
+from zerolab.training.contract.settings import MethodName, Quantization
 
 _BAR_CELLS = 40
 _MOST = 10**12
@@ -51,6 +52,12 @@ def estimate(
         bool, typer.Option("--checkpointing", help="Compute each layer's activations again.")
     ] = False,
     lora_rank: Annotated[int, _option("LoRA on every linear layer but the head.", "R")] = 0,
+    quantization: Annotated[
+        str | None, _option("nf4, for QLoRA. Needs --lora-rank.", "TYPE")
+    ] = None,
+    method: Annotated[
+        str, _option("sft, dpo, kto or orpo. A row of dpo and orpo is a pair.", "NAME")
+    ] = "sft",
     fused_loss: Annotated[
         bool, typer.Option("--fused-loss", help="Liger's kernels, with its fused cross-entropy.")
     ] = False,
@@ -100,6 +107,8 @@ def estimate(
         accumulation=accumulation,
         checkpointing=checkpointing,
         lora_rank=lora_rank or None,
+        quantization=read("--quantization", _one_of(Quantization), quantization),
+        method=read("--method", _one_of(MethodName), method) or "sft",
         fused_loss=fused_loss,
         fused_layers=fused_loss,
         card_bytes=room.size_bytes if room else None,
@@ -118,6 +127,10 @@ def estimate(
         raise (ZerolabError if refusal.is_certain else UnreachableError)(message, refusal.fix)
     shape = resolved.shape
     assert shape
+    if resolved.in_4_bits:
+        if not lora_rank:
+            raise ZerolabError(f"{model} is in 4 bits, which only QLoRA trains", "add --lora-rank")
+        setting = replace(setting, quantization="nf4")
     if not precision and setting.precision == "fp16" and resolved.overflows_fp16:
         setting = replace(setting, precision="fp32")
     if own_loop:
@@ -197,6 +210,8 @@ def _problems(setting: memory.Setting, card: Card | None) -> Iterator[Problem]:
         )
     elif offload == "optimizer" and stage == 0:
         yield Problem("--offload", "stage 0 offloads nothing", "use --stage 2")
+    if setting.quantization and not setting.lora_rank:
+        yield Problem("--quantization", "4-bit weights stay frozen", "add --lora-rank 16")
     if card and setting.precision == "bf16" and not card.bf16:
         yield Problem("--precision", f"{card.name} has no bf16", "use fp16")
 
@@ -225,6 +240,8 @@ def _describe(setting: memory.Setting) -> str:
         f"accumulation {setting.accumulation}" * (setting.accumulation > 1),
         "checkpointing" * setting.checkpointing,
         f"LoRA rank {setting.lora_rank}" * bool(setting.lora_rank),
+        setting.quantization,
+        setting.method * (setting.method != "sft"),
         "fused loss" * setting.fused_layers,
         "a plain loop of transformers" * (not setting.own_loop),
     ]
@@ -291,7 +308,7 @@ def _print_verdict(result: memory.Estimate, room: _Room) -> None:
 
 _SHARD = "a higher --stage, more --gpus, --offload or --lora-rank"
 _WAYS_OUT = {
-    "weights": "--stage 3, more --gpus or --offload all",
+    "weights": "--stage 3, more --gpus, --offload all or --quantization nf4",
     "activations": "--checkpointing, or a smaller --micro-batch or --sequence-length",
     "logits": "a smaller --micro-batch or --sequence-length",
     "buckets": "a smaller --bucket-size",

@@ -5,16 +5,19 @@ import shlex
 import signal
 import time
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
 from zerolab.cli.output import duration, err, loss_text, out, print_json, transfer_progress
+from zerolab.errors import ZerolabError
 from zerolab.training.contract.jobs import Priority
 
 if TYPE_CHECKING:
     from zerolab.jobs.planned import PlannedRun
     from zerolab.jobs.submissions import Ref, State
+    from zerolab.jobs.target import Target
     from zerolab.kube import Kube
 
 DETACHED = 130
@@ -34,17 +37,36 @@ def start_and_follow(
     planned: "PlannedRun", origin: str | None, detach: bool, as_json: bool
 ) -> NoReturn:
     """`origin` is the run or the submission to resume."""
-    target = planned.target
     print_notes(planned.notes)
-    planned, resumes = find_resumed(planned, origin)
+    ref = start(*find_resumed(planned, origin), detach)
+    conclude(follow_to_end(planned.target, ref, detach), planned.target, as_json, detach)
+
+
+def start(planned: "PlannedRun", resumes: "Ref | None", detach: bool) -> "Ref":
     with transfer_progress() as progress:
         ref = planned.start(progress, resumes)
-    if target.lab is None:
-        conclude(_watch_here(ref), None, as_json)
-    err.print(
-        f"Submitted {ref.run} as {ref.id}." + ("" if detach else " Ctrl-C leaves it running.")
-    )
-    conclude(watch(target.kube, ref, detach), target.lab, as_json, detach)
+    if planned.target.lab is None:
+        err.print(f"Training {ref.run} on this computer, in {ref.folder}")
+    else:
+        hint = "" if detach else " Ctrl-C leaves it running."
+        err.print(f"Submitted {ref.run} as {ref.id}.{hint}")
+    return ref
+
+
+def follow_to_end(target: "Target", ref: "Ref", detach: bool = False) -> "State":
+    """On this computer, this is what runs it."""
+    return _watch_here(ref) if target.lab is None else watch(target.kube, ref, detach)
+
+
+def require_success(state: "State", target: "Target") -> None:
+    """Of a job that a command has started for its own result."""
+    if not state.ended:
+        _say_how_to_come_back(state, target)
+        raise typer.Exit(DETACHED)
+    if state.status != "succeeded":
+        cause = f": {state.message}" if state.message else ""
+        log = _command("logs", target, state.ref.id)
+        raise ZerolabError(f"{state.ref.run} {state.status}{cause}", f"its log: {log}")
 
 
 def print_notes(notes: list[str]) -> None:
@@ -58,24 +80,28 @@ def find_resumed(planned: "PlannedRun", origin: str | None) -> "tuple[PlannedRun
 
     if not origin:
         return planned, None
-    written = planned.run.request.run.model_fields_set
     with planned.target.open() as backend:
-        found = find_origin(backend, planned.run.contract, origin, planned.written_in, written)
+        found = find_origin(backend, planned.run, origin, planned.file.label, planned.written_in)
     err.print(f"Resuming {found.ref.run} {found.ref.id} after step {found.step}.")
     if kept := [f"{key}: {value}" for key, value in found.settings.items()]:
-        err.print(f"It keeps {' and '.join(kept)}.")
-    return planned.with_settings(found.settings), found.ref
+        err.print(f"It keeps {', '.join(kept)}.")
+    return replace(planned, run=found.run), found.ref
 
 
 def _watch_here(ref: "Ref") -> "State":
-    from zerolab.jobs.backends.local.process import run_here, state_here
+    from zerolab.jobs.backends.local.process import run_here, state_here, stop_once_saved
 
-    err.print(f"Training {ref.run} on this computer, in {ref.folder}")
+    def interrupt(*_: object) -> None:
+        if not stop_once_saved(ref):
+            raise KeyboardInterrupt
+        err.print("Saving a checkpoint first. Ctrl-C again stops it at once.")
+
     # Ray is in a session of its own, and must not outlive this command.
-    for ending in signal.SIGTERM, signal.SIGHUP:
-        signal.signal(ending, signal.default_int_handler)
+    for ending in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
+        signal.signal(ending, interrupt)
     with contextlib.suppress(KeyboardInterrupt), contextlib.closing(run_here(ref)) as states:
         show(states)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     return state_here(ref)
 
 
@@ -90,30 +116,68 @@ def watch(kube: "Kube", ref: "Ref", detach: bool) -> "State":
     return seen[0]
 
 
-def conclude(state: "State", lab: str | None, as_json: bool, detach: bool = False) -> NoReturn:
-    """`lab` is None for a run on this computer."""
-    report, word = state.as_json(), shlex.quote(lab or "")
-    steps = f" after {report['steps']} steps" if state.last else ""
+def _command(name: str, target: "Target", *words: str) -> str:
+    output = ["--output", str(target.output)] if target.output else []
+    place = [target.lab, *words] if target.lab else [*words, "--here", *output]
+    return shlex.join(["zerolab", name, *place])
+
+
+def _say_how_to_come_back(state: "State", target: "Target") -> None:
+    attach = _command("train", target, state.ref.id, "--attach")
+    err.print(f"It has not ended. Follow it with: {attach}")
+    err.print(f"Stop it with: {_command('stop', target, state.ref.id)}")
+
+
+def ways_on(state: "State", target: "Target") -> list[str]:
+    """For a run that has not succeeded, if it has a checkpoint."""
+    from zerolab.jobs.submissions import resume_step
+
+    with target.open() as backend:
+        if not (step := resume_step(backend.files, state.ref)):
+            return []
+    return [
+        f"To go on from step {step}, train it again with --resume.",
+        f"For a model of it: {_command('export', target, state.ref.run)}",
+    ]
+
+
+def _success(state: "State") -> str:
+    last, loss = state.last, state.held_out_loss
+    early = f" of {last['total_steps']}" * (last["step"] < last["total_steps"])
+    line = f"Succeeded after {last['step']}{early} steps, with loss {last['loss'] or 0:.4f}"
+    if loss is None:
+        return f"{line}."
+    before = f", from {state.held_out[0]:.4f}" if 0 in state.held_out else ""
+    if state.exported_step in (None, last["step"]):
+        return f"{line} and held-out loss {loss:.4f}{before}."
+    return f"{line}. The model is of step {state.exported_step}: held-out loss {loss:.4f}{before}."
+
+
+def conclude(state: "State", target: "Target", as_json: bool, detach: bool = False) -> NoReturn:
+    report, lab = state.as_json(), target.lab
     print_notes([f"{line}." for line in state.stepped_down])
     if as_json:
         print_json(report)
     elif state.status == "succeeded":
         if state.last:
-            out.print(f"Succeeded{steps}, with loss {report['loss'] or 0:.4f}.")
             if state.data:
                 out.print(f"Data: {state.data}.")
             out.print(f"Model: {report['model_path']}\nMetrics: {report['metrics_path']}")
         else:
-            out.print(f"Succeeded.\nOutput: {report['model_path']}")
+            out.print(f"Output: {report['model_path']}")
         if lab:
             what = "the model" if state.last else "it"
-            out.print(f"To copy {what} here: zerolab get {word} {report['model_path']}")
+            out.print(f"To copy {what} here: {_command('get', target, report['model_path'])}")
+        out.print(_success(state) if state.last else "Succeeded.")
     elif state.ended:
+        steps = f" after {report['steps']} steps" if state.last else ""
         out.print(f"{state.status.capitalize()}{steps}. {state.message}")
-        out.print(f"Log: {f'zerolab logs {word} {state.ref.id}' if lab else report['log_path']}")
+        out.print(f"Log: {_command('logs', target, state.ref.id) if lab else report['log_path']}")
+    if state.status == "stopped":
+        for line in ways_on(state, target):
+            (err if as_json else out).print(line)
     if not state.ended:
-        err.print(f"It has not ended. Follow it with: zerolab train {word} {state.ref.id} --attach")
-        err.print(f"Stop it with: zerolab stop {word} {state.ref.id}")
+        _say_how_to_come_back(state, target)
         raise typer.Exit(0 if detach else DETACHED)
     raise typer.Exit(int(state.status != "succeeded"))
 
@@ -137,6 +201,13 @@ def show(states: Iterable["State"], seen: "list[State] | None" = None) -> None:
                 text = "the script is running; `zerolab logs --follow` shows what it prints"
             if last:
                 text = f"step {last['step']}/{last['total_steps']}  loss {loss_text(last)}"
+                metrics = last.get("metrics", {})
+                for name in (
+                    name for name in ("margin", "accuracy") if metrics.get(name) is not None
+                ):
+                    text += f"  {name} {metrics[name]:.2f}"
+                if state.held_out_loss is not None:
+                    text += f"  held-out {state.held_out_loss:.4f}"
                 text += f"  {last['tokens_per_s']:.0f} tokens/s"
                 if state.seconds_left is not None:
                     left = duration(state.seconds_left)

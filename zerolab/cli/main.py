@@ -18,6 +18,8 @@ _COMMANDS = {
     "verify": "verify.verify",
     "data": "data.data",
     "train": "train.train",
+    "eval": "eval.eval_",
+    "export": "export.export",
     "access": "access.access",
     "submit": "submit.submit",
     "shell": "shell.shell",
@@ -41,7 +43,7 @@ _COMMANDS = {
 # A member, who has one lab, need not name it to these.
 _FOR_MEMBERS = (
     *("status", "logs", "report", "stop", "dashboard", "train", "shell", "serve"),
-    *("put", "get", "ls", "checkpoints", "bench", "data"),
+    *("put", "get", "ls", "checkpoints", "bench", "data", "eval", "export"),
 )
 # Each group's help, and its functions in the module of its name.
 _GROUPS = {

@@ -85,7 +85,8 @@ def update(
 def _drainer(
     kube: "Kube", plan: Plan, node: str, now: bool, timeout: str | None
 ) -> Callable[[], None]:
-    from zerolab.jobs.backends.cluster.drain import FINISH_S, SAVE_S, Drain
+    from zerolab.jobs.backends.base import SAVE_S
+    from zerolab.jobs.backends.cluster.drain import FINISH_S, Drain
     from zerolab.jobs.backends.cluster.maintenance import nodes_to_drain
 
     seconds = duration_of("--timeout", timeout) if timeout else SAVE_S if now else FINISH_S

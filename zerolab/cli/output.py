@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import re
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict
@@ -53,6 +54,7 @@ ForceOption = Annotated[bool, typer.Option("--force", help="Replace files that e
 out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
 
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _Arguments = ParamSpec("_Arguments")
 
 
@@ -112,6 +114,12 @@ _EMPTY: dict[str, dict[str, object]] = {
         "lengths": dict.fromkeys(("p50", "p99", "max")),
         "samples": [],
     },
+    "eval_": {
+        **{name: {"loss": None, "exact_match": None} for name in ("base", "tuned")},
+        "samples": [],
+        "tasks": {},
+    },
+    "export": {"model_path": None},
     "doctor": {"checks": []},
     "verify": {"checks": []},
     "drift": {"stacks": {}},
@@ -154,6 +162,11 @@ def print_table(content: Table) -> None:
     Console(
         markup=False, highlight=False, emoji=False, width=None if out.is_terminal else 400
     ).print(content)
+
+
+def printable(text: str) -> str:
+    """Data and a model's answers may hold a terminal's escape codes."""
+    return _UNPRINTABLE.sub(lambda found: repr(found[0])[1:-1], text)
 
 
 def loss_text(step: Mapping[str, float | None]) -> str:

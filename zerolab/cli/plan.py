@@ -111,10 +111,9 @@ def _computer(gpu: str | None, gpus: int | None, memory: str | None) -> Computer
 def _plan_run_file(file: RunFile, computer: Computer, as_json: bool) -> None:
     if not as_json:
         out.print(f"For one computer: {computer}.")
-    run, notes = load_run_here(file, computer)
-    name = run.contract.run.name
+    runs, notes = load_run_here(file, computer)
     if as_json:
-        nodes = run.request.hardware.all_nodes
+        nodes = runs[0].request.hardware.all_nodes
         shown = {"nodes": {key: _node_json(node, None) for key, node in nodes.items()}}
         print_json(
             {
@@ -123,11 +122,12 @@ def _plan_run_file(file: RunFile, computer: Computer, as_json: bool) -> None:
                 "problems": [],
                 "notes": notes,
                 **shown,
-                "runs": {name: run_json(run)},
+                "runs": {run.contract.run.name: run_json(run) for run in runs},
             }
         )
         return
-    print_run(name, run)
+    for run in runs:
+        print_run(run.contract.run.name, run)
     for note in notes:
         out.print(f"\nNote: {note}")
 
@@ -188,6 +188,8 @@ def print_run(name: str, run: RunPlan) -> None:
     spec, batch = run.training, run.batch
     out.print(f"\nRun {name}", style="bold")
     rows = table("", "", "")
+    if spec.sweep:
+        rows.add_row("  sweep", str(spec.sweep), "")
     revision = spec.model.revision
     if spec.model.name:
         kind = f"revision {revision[:12]}" if revision else spec.model.kind
@@ -209,8 +211,13 @@ def print_run(name: str, run: RunPlan) -> None:
     if run.contract.run.has_steps:
         rate, course = describe_schedule(spec, run.contract.ds_config)
         rows.add_row("  learning_rate", f"{rate:g}" if rate else "the optimizer's own", course)
+    if spec.method != "sft":
+        rows.add_row("  method", f"{spec.method}, beta {spec.beta:g}", "")
     if spec.lora:
-        rows.add_row("  lora", f"rank {spec.lora.rank}, alpha {spec.lora.effective_alpha:g}", "")
+        rows.add_row("  lora", spec.lora.summary, "")
+    if spec.quantization:
+        why = "as set" if run.request.run.quantization else "the model is published in 4 bits"
+        rows.add_row("  quantization", spec.quantization, why)
     for key, text in run.contract.run.headline.items():
         rows.add_row(f"  {key}", text, "")
     if spec.time_limit_s:
@@ -295,6 +302,10 @@ def run_json(run: RunPlan) -> dict[str, Any]:
         "checkpointed_layers": spec.checkpointed_layers,
         "learning_rate": rate,
         "schedule": course,
+        "method": spec.method,
+        "quantization": spec.quantization,
+        "optimizer": spec.optimizer,
+        "sweep": spec.sweep and spec.sweep.values,
         "lora": spec.lora and spec.lora.model_dump(),
         "memory_checked": run.memory_checked,
         "checked_at_submission": run.checked_at_submission,

@@ -76,7 +76,7 @@ def _print_submissions(states: "list[tuple[State, str]]") -> None:
     if not states:
         out.print("Nothing has been submitted.")
         return
-    rows = table("Run", "Submission", "Status", "Step", "Loss", "User", "")
+    rows = table("Run", "Submission", "Status", "Step", "Loss", "Held-out", "User", "")
     for state, user in states:
         last = state.last
         left = f"{duration(state.seconds_left)} left" if state.seconds_left else ""
@@ -86,6 +86,7 @@ def _print_submissions(states: "list[tuple[State, str]]") -> None:
             "queued" if state.queued else state.status,
             f"{last['step']}/{last['total_steps']}" if last else "-",
             loss_text(last),
+            loss_text({"loss": state.held_out_loss}),
             user,
             "" if state.queued else (state.message or left).partition("\n")[0],
         )

@@ -20,6 +20,7 @@ from zerolab.cli.output import (
     print_json,
 )
 from zerolab.cli.plan import print_run, run_json
+from zerolab.cli.sweep import run_sweep
 from zerolab.errors import UsageError
 
 
@@ -52,19 +53,26 @@ def submit(
         raise UsageError(
             "--here excludes --lab, --detach and --dry-run", "`zerolab plan FILE` only plans"
         )
-    planned = plan_target(target := run_file_target(file, lab, here, None), priority)
-    origin = resume_from or (target.run if resume else None)
+    runs = plan_target(target := run_file_target(file, lab, here, None), priority)
+    if not dry_run and runs[1:]:
+        run_sweep(runs, resume, resume_from, detach, as_json)
     if not dry_run:
-        start_and_follow(planned, origin, detach, as_json)
+        start_and_follow(
+            runs[0], resume_from or (runs[0].name if resume else None), detach, as_json
+        )
     from zerolab.jobs.storage import inputs
 
-    print_notes(planned.notes)
+    print_notes(notes := runs[0].notes)
+    plans = {}
     with target.open() as backend:
-        planned, resumes = find_resumed(planned, origin)
-        run = planned.run.contract.run
-        inputs.check(backend.files, planned.file, run.inputs.named(run.name, bool(resumes)))
+        for each in runs:
+            planned, resumes = find_resumed(each, resume_from or (each.name if resume else None))
+            written = planned.run.contract.run.inputs_as_written(resumes=bool(resumes))
+            inputs.check(backend.files, planned.file, written)
+            plans[planned.name] = planned.run
     if as_json:
-        runs = {target.run: run_json(planned.run)}
-        print_json({"ok": True, "problems": [], "notes": planned.notes, "runs": runs})
-    else:
-        print_run(target.run, planned.run)
+        shown = {name: run_json(plan) for name, plan in plans.items()}
+        print_json({"ok": True, "problems": [], "notes": notes, "runs": shown})
+        return
+    for name, plan in plans.items():
+        print_run(name, plan)

@@ -14,6 +14,7 @@ from zerolab.cli.following import (
     watch,
 )
 from zerolab.cli.output import HereOption, JsonOption, RunArgument, RunsFolderOption, TargetArgument
+from zerolab.cli.sweep import run_sweep
 from zerolab.errors import UsageError
 
 
@@ -44,6 +45,7 @@ def train(
     if attach:
         with target.open() as backend:
             ref = backend.newest(target.run)
-        conclude(watch(target.kube, ref, detach=False), target.lab, as_json)
-    origin = resume_from or (target.run if resume else None)
-    start_and_follow(plan_target(target, priority), origin, detach, as_json)
+        conclude(watch(target.kube, ref, detach=False), target, as_json)
+    if len(runs := plan_target(target, priority)) > 1:
+        run_sweep(runs, resume, resume_from, detach, as_json)
+    start_and_follow(runs[0], resume_from or (runs[0].name if resume else None), detach, as_json)

@@ -10,7 +10,7 @@ from zerolab.jobs.storage.files import Files
 from zerolab.jobs.submissions import Ref, submitted_run, user_of
 from zerolab.lab.schema import ADMINISTRATOR
 from zerolab.training.contract import checkpoint_files
-from zerolab.training.contract.folder import CHECKPOINT_FOLDER, RESULT_FILE
+from zerolab.training.contract.folder import CHECKPOINT_FOLDER, EVALUATION_FILE, RESULT_FILE
 
 
 @dataclass(frozen=True)
@@ -44,10 +44,14 @@ def list_checkpoints(backend: Backend, which: str | None) -> list[Checkpoint]:
         }
         result = json.loads(files.tail(f"{ref.folder}/{RESULT_FILE}") or "{}")
         last = None if result.get("status") == "succeeded" else max(steps.values(), default=None)
+        best = None
+        if last and submitted_run(files, ref).get("keep_best"):
+            losses = checkpoint_files.held_out_losses(files.tail(f"{ref.folder}/{EVALUATION_FILE}"))
+            best = checkpoint_files.best_step(steps.values(), losses)
         user = user_of(files, ref)
         for entry in entries:
             step = steps.get(entry["name"])
-            needed = "to resume" if step is not None and step == last else ""
+            needed = "to resume" if step is not None and step in (last, best) else ""
             checkpoint = Checkpoint(
                 run=ref.run,
                 submission=ref.id,

@@ -32,6 +32,7 @@ def find_export(backend: Backend, which: str) -> Export:
     """`which` is a run, a submission or a model's folder."""
     if folder := backend.model_folder(which):
         return _folder(folder, backend.files.tail)
+    backend.newest(which)  # refuses the name of a sweep
     refs = backend.submissions(which)
     return _newest(list(filter(backend.is_own, refs)) or refs, backend.files.tail)
 
@@ -58,7 +59,7 @@ def _newest(refs: list[Ref], read: Read) -> Export:
             base = run.submission.model_path or str(download.download(run.inputs.model))
         except RunError as error:
             raise ZerolabError(f"{ref.run} is an adapter, and zerolab {error}") from None
-        return Export(ref.run, _folder(base, read).model, base, folder)
+        return Export(ref.run, model_in(base, read), base, folder)
     raise ZerolabError(
         f"no submission of {refs[-1].run} has succeeded, so there is no model to serve",
         "train it to its end first",
@@ -66,11 +67,14 @@ def _newest(refs: list[Ref], read: Read) -> Export:
 
 
 def _folder(folder: str, read: Read, name: str | None = None) -> Export:
+    return Export(name or name_like(posixpath.basename(folder)), model_in(folder, read), folder)
+
+
+def model_in(folder: str, read: Read) -> Model:
     if not (text := read(file := f"{folder}/config.json")):
         if read(f"{folder}/adapter_config.json"):
             raise UsageError(f"{folder} is an adapter without its model", "name its run instead")
         raise UsageError(
             f"{folder} has no config.json", "name the folder that save_pretrained wrote"
         )
-    model = with_profile(file, model_of_files(folder, file, text, lambda _: b""), {}, False)
-    return Export(name or name_like(posixpath.basename(folder)), model, folder)
+    return with_profile(file, model_of_files(folder, file, text, lambda _: b""), {}, False)

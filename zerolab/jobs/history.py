@@ -38,6 +38,7 @@ _Read = TypeVar("_Read")
 class Evaluation(BaseModel):
     step: int
     loss: FiniteFloat | None
+    metrics: dict[str, FiniteFloat | None] = {}
 
 
 class Line(Evaluation):
@@ -73,6 +74,7 @@ class Span:
     seconds: float
     loss: Spread | None
     grad_norm: Spread | None
+    metrics: dict[str, Spread | None]
     ranked_steps: int
     """Those with as many ranks as the last, which are all that the next three cover."""
     rank_tokens: tuple[float, ...]
@@ -179,6 +181,9 @@ def _span(lines: Sequence[Line]) -> Span:
         seconds=sum(line.seconds for line in lines),
         loss=_spread([line.loss for line in lines]),
         grad_norm=_spread([line.grad_norm for line in lines]),
+        metrics={
+            name: _spread([line.metrics.get(name) for line in lines]) for name in lines[-1].metrics
+        },
         ranked_steps=len(ranked),
         rank_tokens=column_sums([line.rank_tokens for line in ranked]),
         rank_seconds=column_sums([line.rank_seconds for line in ranked]),

@@ -1,5 +1,6 @@
 """A run that is planned and can be started, from a lab file or a run file, on a lab or here."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from zerolab.computer import inspect_computer
@@ -34,14 +35,14 @@ class PlannedRun:
     """The plan of the lab file that has the run."""
 
     @property
+    def name(self) -> str:
+        return self.run.contract.run.name
+
+    @property
     def written_in(self) -> str:
         """The section of the lab file that has the run's keys, or the run file."""
-        path = self.file.run_path(self.run.contract.run.name)
+        path = self.run.request.path
         return str(path) if path.in_lab_file else self.file.label
-
-    def with_settings(self, settings: dict[str, object]) -> "PlannedRun":
-        contract = self.run.contract.with_run(**settings)
-        return replace(self, run=replace(self.run, contract=contract))
 
     def start(
         self, progress: Progress, resumes: Ref | None = None, trial: RunPlan | None = None
@@ -51,13 +52,13 @@ class PlannedRun:
         On this computer, nothing runs before `process.run_here`.
         """
         run, target = trial or self.run, self.target
-        trial_of = self.run.contract.run.name if trial else ""
+        trial_of = self.name if trial else ""
         if target.lab is None:
             # A lab file's run was planned for the lab's cards, which this computer may lack.
             contract = run.contract.with_run(accelerator="auto") if self.lab_plan else run.contract
             return process.prepare(self.file, contract, target.runs_folder, trial_of, resumes)
         if self.lab_plan:
-            submit.check_deployed(target.kube, self.file, self.lab_plan, target.run)
+            submit.check_deployed(target.kube, self.file, self.lab_plan, self.name)
         limits = submit.read_limits(target.kube)
         return submit.submit_run(
             target.kube, self.file, run.contract, limits, progress, resumes, trial_of
@@ -66,40 +67,57 @@ class PlannedRun:
 
 def plan_target(
     target: Target, priority: Priority | None = None, check_memory: bool = True
-) -> PlannedRun:
-    """`check_memory` can be turned off for a run file that will not be started."""
+) -> list[PlannedRun]:
+    """One, or the runs of a sweep.
+
+    `check_memory` can be turned off for a run file that will not be started.
+    """
     planned = _plan_offline(target, priority, check_memory)
-    if target.lab is None or not (check_memory and planned.run.checked_at_submission):
+    return list(map(_with_the_lab, planned)) if target.lab and check_memory else planned
+
+
+def _with_the_lab(planned: PlannedRun) -> PlannedRun:
+    run, target = planned.run, planned.target
+    if not run.checked_at_submission:
         return planned
-    run = planned.run
     model, on_gpus = run.request.model, run.training.accelerator == "gpu"
     if model.is_on_lab:
         with target.open() as backend:
-            inputs = run.contract.run.inputs
+            inputs = run.contract.run.inputs_as_written()
             model = read_shared_model(backend.files, planned.file, inputs)
     card = find_card(target.kube) if on_gpus and not (run.room and run.room.card) else None
     run, notes = plan_at_submission(run, planned.file.label, model, card)
     return replace(planned, run=run, notes=notes)
 
 
-def _plan_offline(target: Target, priority: Priority | None, check_memory: bool) -> PlannedRun:
+def _plan_offline(
+    target: Target, priority: Priority | None, check_memory: bool
+) -> list[PlannedRun]:
     file, options = target.file, {"priority": priority} if priority else {}
     keys: dict[str, object] = {**options} if check_memory else {**options, "check_memory": False}
     if isinstance(file, RunFile):
-        if target.run != file.read()[0]:
+        if target.lab is None:
+            runs, notes = load_run_here(file, inspect_computer(), keys)
+        else:
+            limits, user = submit.read_limits(target.kube), connect.whoami(target.kube)
+            runs, notes = load_run(file, limits, user, keys)
+        if not (named := _named(runs, target.run)):
             raise UsageError(
                 f"{file.label} is a run file, so no run follows it", f"remove {target.run}"
             )
-        if target.lab is None:
-            return PlannedRun(target, file, *load_run_here(file, inspect_computer(), keys))
-        limits, user = submit.read_limits(target.kube), connect.whoami(target.kube)
-        return PlannedRun(target, file, *load_run(file, limits, user, keys))
+        return [PlannedRun(target, file, run, notes) for run in named]
     stack = file or _own_stack(target)
     plan = _plan_with(stack, target.run)
-    run = plan.runs[target.run]
-    return PlannedRun(
-        target, stack, replace(run, contract=run.contract.with_run(**options)), [], plan
-    )
+    return [
+        PlannedRun(target, stack, replace(run, contract=run.contract.with_run(**options)), [], plan)
+        for run in _named(plan.runs.values(), target.run)
+    ]
+
+
+def _named(runs: Iterable[RunPlan], name: str) -> list[RunPlan]:
+    return [
+        r for r in runs if name in (r.contract.run.name, r.contract.run.inputs_as_written().name)
+    ]
 
 
 def _own_stack(target: Target) -> Stack:
@@ -118,9 +136,10 @@ def _own_stack(target: Target) -> Stack:
 
 def _plan_with(stack: Stack, run: str) -> Plan:
     plan = load_plan(stack, may_set_up=True)
-    if run in plan.lab.runs and run not in plan.runs:
+    known = [name for name in plan.lab.runs if run in (name, plan.lab.written_name(name))]
+    if known and known[0] not in plan.runs:
         raise ZerolabError(f"{run} is parked", f"remove `enabled: false` from runs.{run}")
-    if run not in plan.runs:
+    if not known:
         fix = suggest(run, plan.runs) if plan.runs else "add it under `runs:`"
         raise UsageError(f"{stack.label} has no run {run}", fix)
     return plan

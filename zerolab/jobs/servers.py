@@ -11,7 +11,7 @@ from zerolab.jobs.backends.cluster.rayjob import job_path
 from zerolab.jobs.exports import Export
 from zerolab.jobs.submissions import Ref, submitted_job
 from zerolab.kube import Kube
-from zerolab.lab.fields import MAX_NAME_LENGTH
+from zerolab.lab.fields import name_with
 from zerolab.lab.schema import Precision
 from zerolab.plan.cluster.computer import RAY_BYTES
 from zerolab.plan.fit import serving
@@ -26,11 +26,9 @@ from zerolab.training.contract.jobs import Serve
 from zerolab.training.contract.serving import SERVE_PORT, Serving
 from zerolab.training.contract.spec import Contract
 
-_SUFFIX = "-server"
-
 
 def server_name(run: str) -> str:
-    return f"{run[: MAX_NAME_LENGTH - len(_SUFFIX)].rstrip('-')}{_SUFFIX}"
+    return name_with(run, "server")
 
 
 def _settings(export: Export, asked: Serving, precision: Precision) -> Serving:

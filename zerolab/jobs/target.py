@@ -5,16 +5,20 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from zerolab.errors import UsageError
 from zerolab.jobs.backends.base import Backend
-from zerolab.jobs.backends.cluster import connect
+from zerolab.jobs.backends.cluster import connect, submit
 from zerolab.jobs.backends.cluster.backend import open_cluster
+from zerolab.jobs.backends.local import process
 from zerolab.jobs.backends.local.backend import LocalBackend
+from zerolab.jobs.submissions import Ref
 from zerolab.kube import Kube
 from zerolab.lab.access_file import in_force, only_lab
 from zerolab.lab.run_file import RunFile, is_run_file
 from zerolab.lab.stack import Stack, current_project, find_stack, stack_named
+from zerolab.training.contract.spec import Contract
 
 _RUNS = "runs"
 
@@ -50,6 +54,17 @@ class Target:
         assert self.lab is not None
         return connect.reach(self.lab)
 
+    def start(self, contract: Contract, paths: dict[str, Any]) -> Ref:
+        """A job whose inputs are in place. `paths` are fields of its `Submission`.
+
+        On this computer, nothing runs before `process.run_here`.
+        """
+        if self.lab is None:
+            process.require_extra("running that")
+            return process.prepare_job(contract, self.runs_folder, paths)
+        limits = submit.read_limits(self.kube)
+        return submit.submit_job(self.kube, self.lab, contract, limits, lambda _: paths)
+
     @contextlib.contextmanager
     def open(self) -> Iterator[Backend]:
         if self.lab is None:
@@ -74,6 +89,19 @@ def find_target(
     if first and (second or stack_named(first).file.is_file() or Path(first).is_file()):
         return Target(None, second, find_stack(first), output)
     return Target(None, first, None, output)
+
+
+def find_targets(words: list[str], here: bool) -> list[Target]:
+    """For a command that takes several runs, which stand where `find_target` has one."""
+    if len(words) < 2:
+        return [find_target(words[0] if words else None, None, here)]
+    first, *others = words
+    is_stack = stack_named(first).file.is_file() or Path(first).is_file()
+    if not is_run_file(first) and (is_stack or not here):
+        return [find_target(first, other, here) for other in others]
+    if is_run_file(first) and not any(map(is_run_file, others)):
+        return [find_target(first, other, here) for other in others]
+    return [find_target(word, None, here) for word in words]
 
 
 def run_file_target(

@@ -164,3 +164,8 @@ Requirements = Annotated[
     list[Annotated[Text, AfterValidator(_requirement)]],
     BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
 ]
+
+
+def name_with(run: str, ending: str) -> str:
+    """Of a job that belongs to a run. It is no longer than a run's own name may be."""
+    return f"{run[: MAX_NAME_LENGTH - len(ending) - 1].rstrip('-')}-{ending}"

@@ -16,9 +16,11 @@ class RunPath:
     name: str
     in_lab_file: bool = True
     """A lab file has them under `runs.<name>`, and a run file at the left margin."""
+    written_as: str | None = None
+    """The run that has the keys, if this is one of its sweep."""
 
     def __str__(self) -> str:
-        return f"runs.{self.name}" if self.in_lab_file else "the run"
+        return f"runs.{self.written_as or self.name}" if self.in_lab_file else "the run"
 
     def key(self, key: str) -> str:
         return f"{self}.{key}" if self.in_lab_file else key

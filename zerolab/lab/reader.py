@@ -1,5 +1,8 @@
 """From a stack file to a `Lab`, or to every problem with it."""
 
+import contextlib
+import difflib
+import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, get_args
@@ -8,39 +11,25 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from zerolab.lab.document import Document, KeyPath, read_document
+from zerolab.lab.other_names import our_key
 from zerolab.lab.problems import BadValueError, Problem, either, suggest
 from zerolab.lab.schema import Lab
 from zerolab.lab.stack import Stack
+from zerolab.lab.sweeps import NameTaken, combinations, swept_values
+from zerolab.training.contract import trackers
 
 LAB_KEY = "zerolab:lab"
 TOKEN_KEY = "zerolab:proxmox_token"
-SECRET_KEYS = ("zerolab:hf_token", "zerolab:ssh_key", TOKEN_KEY)
+SECRET_KEYS = (
+    *("zerolab:hf_token", "zerolab:ssh_key", TOKEN_KEY),
+    *(f"zerolab:{name}" for name in trackers.SECRETS),
+)
+_MOST_LISTED = 30
 ROOT = ("config", LAB_KEY)
 _NAMED = (("nodes",), ("runs",), ("users",))
-# What other training tools call a run's keys.
-_OTHER_NAMES = {
-    "lr": "learning_rate",
-    "batch_size": "global_batch",
-    "train_batch_size": "global_batch",
-    "per_device_train_batch_size": "micro_batch",
-    "max_length": "sequence_length",
-    "seq_len": "sequence_length",
-    "gpus": "workers",
-    "dataset": "data",
-    "datasets": "data",
-    "checkpointing": "gradient_checkpointing",
-    "activation_checkpointing": "gradient_checkpointing",
-    "lora_rank": "lora",
-    "r": "rank",
-    "lora_alpha": "alpha",
-    "lora_dropout": "dropout",
-    "vram": "memory",
-    "node": "nodes",
-    "members": "users",
-    "working_dir": "workdir",
-    "requirements": "pip",
-    "time": "time_limit",
-}
+
+_Sweeps = dict[str, tuple[str, list[str]]]
+"""For each combination: the run that has the sweep, and the paths of its swept keys."""
 
 
 @dataclass(frozen=True)
@@ -83,12 +72,13 @@ def validate_lab(
     data: Any, document: Document, show: Callable[[KeyPath], str] | None = None
 ) -> tuple[Lab | None, list[Problem]]:
     """`show` writes a problem's path. By default it starts at the lab."""
-    data = _as_typed(data, document)
+    data, sweeps = _expanded(_as_typed(data, document))
     try:
-        return Lab.model_validate(data), []
+        return _with_combinations(Lab.model_validate(data), sweeps), []
     except ValidationError as failure:
         errors = failure.errors()
-    problems = list(dict.fromkeys(_problem(error, document, show or _dotted) for error in errors))
+    as_written = (_in_sweep(error, sweeps) for error in errors)
+    problems = list(dict.fromkeys(_problem(e, document, show or _dotted) for e in as_written))
     # A misspelt key is one problem, not also a missing one.
     meant = {(p.path.rpartition(".")[0], p.fix) for p in problems}
     problems = [
@@ -101,7 +91,42 @@ def validate_lab(
         return None, problems
     broken = {error["loc"][1] for error in errors}
     sound = {name: run for name, run in data["runs"].items() if name not in broken}
-    return Lab.model_validate({**data, "runs": sound}), problems
+    return _with_combinations(Lab.model_validate({**data, "runs": sound}), sweeps), problems
+
+
+def _expanded(data: Any) -> tuple[Any, _Sweeps]:
+    """With a run for each combination. A sweep that is not valid stays, to be reported."""
+    if not (isinstance(data, dict) and isinstance(data.get("runs"), dict)):
+        return data, {}
+    runs: dict[str, Any] = {}
+    sweeps: _Sweeps = {}
+    for name, run in data["runs"].items():
+        made = {name: run}
+        if isinstance(run, dict) and run.get("sweep") is not None:
+            with contextlib.suppress(BadValueError):
+                made = combinations(str(name), run)
+                sweeps |= dict.fromkeys(made, (name, list(swept_values(run["sweep"]))))
+            if taken := sorted(made.keys() & (data["runs"].keys() - {name} | runs.keys())):
+                made = {name: {**run, "sweep": NameTaken(taken[0])}}
+                sweeps = {each: found for each, found in sweeps.items() if found[0] != name}
+        runs |= made
+    return {**data, "runs": runs}, sweeps
+
+
+def _with_combinations(lab: Lab, sweeps: _Sweeps) -> Lab:
+    own = {n: run.as_combination(*sweeps[n]) for n, run in lab.runs.items() if n in sweeps}
+    return lab.model_copy(update={"runs": lab.runs | own}) if own else lab
+
+
+def _in_sweep(error: ErrorDetails, sweeps: _Sweeps) -> ErrorDetails:
+    """At the place where the file has the value."""
+    match error["loc"]:
+        case ("runs", str(name), *rest) if name in sweeps:
+            written, paths = sweeps[name]
+            inner = ".".join(map(str, rest)) + "."
+            is_swept = any(inner.startswith(f"{p}.") or p.startswith(inner) for p in paths)
+            return {**error, "loc": ("runs", written, *["sweep"] * is_swept, *rest)}
+    return error
 
 
 def _as_typed(data: Any, document: Document) -> Any:
@@ -213,15 +238,17 @@ def _key_advice(path: KeyPath) -> str:
         return f"nest it: {': {'.join([*outer, last])}: ...{'}' * len(outer)}"
     if key != key.strip():
         return "its line is indented with no-break spaces; use ordinary ones"
-    if any(word in key.lower() for word in ("token", "password", "secret")):
-        return f"secrets stand beside the lab: `pulumi config set --secret` {either(SECRET_KEYS)}"
     keys = _keys(_section_at(path[:-1]))
-    if _OTHER_NAMES.get(key) in keys:
-        return f"did you mean {_OTHER_NAMES[key]}?"
+    if advice := our_key(key, keys):
+        return advice
+    if re.search("token(?!s|iz)|password|secret", key.lower()):
+        return f"secrets stand beside the lab: `pulumi config set --secret` {either(SECRET_KEYS)}"
     for name, field in _section_at(path[:-1]).model_fields.items():
         inner = section_in(field.annotation)
         if inner and key in _keys(inner) and (name,) not in _NAMED:
             return f"did you mean {name}: {{{key}: ...}}?"
+    if len(keys) > _MOST_LISTED and not difflib.get_close_matches(key.lower(), keys):
+        return "remove it, or find its name in docs/reference/run-keys.md"
     return suggest(key, keys) if keys else "remove it"
 
 
@@ -238,6 +265,7 @@ def section_in(annotation: object) -> type[BaseModel] | None:
 def _section_at(path: KeyPath) -> type[BaseModel]:
     if path[:1] in _NAMED:
         path = path[:1] + path[2:]  # the second part is the user's own name
+    path = tuple(key for key in path if key != "sweep")  # which has the run's own keys
     section: type[BaseModel] = Lab
     for key in filter(lambda key: not key.isdigit(), path):  # a number is a place in a list
         section = section_in(section.model_fields[key].annotation) or section

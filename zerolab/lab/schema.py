@@ -3,11 +3,15 @@
 A key's docstring is its row in docs/reference/, which `make docs` writes.
 """
 
-from typing import Annotated, Any, Literal, get_args
+import functools
+import operator
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
     BeforeValidator,
     Field,
+    PrivateAttr,
     ValidationInfo,
     ValidatorFunctionWrapHandler,
     field_validator,
@@ -37,8 +41,10 @@ from zerolab.lab.fields import (
     matching,
 )
 from zerolab.lab.problems import BadValueError
+from zerolab.lab.sweeps import swept_values
 from zerolab.training.contract.data_settings import Data
 from zerolab.training.contract.jobs import Launcher, Priority
+from zerolab.training.contract.records import Combination
 from zerolab.training.contract.settings import TrainSettings
 from zerolab.training.contract.values import (
     SEVERAL,
@@ -327,10 +333,10 @@ class Run(TrainSettings):
     memory_per_worker_bytes: SizeBytes | None = Field(default=None, alias="memory_per_worker")
     """A limit. Default: its share of the quota."""
     global_batch: Count | None = None
-    """Rows in a step: `workers` x `micro_batch` x accumulation. Default: about 8 for each
-    worker."""
+    """Rows in a step, or pairs for `dpo` and `orpo`: `workers` x `micro_batch` x accumulation.
+    Default: 32, or the nearest that the workers divide."""
     micro_batch: Count | None = None
-    """Rows in one pass of one worker. Default: chosen."""
+    """Rows or pairs in one pass of one worker. Default: chosen."""
     sequence_length: Annotated[Count, Field(ge=2)] | None = None
     """The most tokens of a row. See `long_rows`. Default: 2048, or the model's limit if that is
     less."""
@@ -349,11 +355,30 @@ class Run(TrainSettings):
     epochs: Count | None = None
     """The run's length, unless `steps` is set. Default: 1."""
     learning_rate: Annotated[Real, Field(gt=0, le=1)] = 2e-5
-    """AdamW's. Default: 2e-5, or 2e-4 with LoRA."""
+    """AdamW's. Default: 2e-5, or 1e-6 with preferences. Ten times that with LoRA."""
     gradient_clipping: Real = 1.0
     """The most that the gradients' norm may be."""
     max_restarts: Whole = 3
     """How often a submission starts again by itself from one checkpoint."""
+    sweep: Annotated[dict[str, list[Any]], BeforeValidator(swept_values)] = {}
+    """Lists of values by their keys, like `{learning_rate: [1e-4, 2e-4], lora.rank: [8, 32]}`. Each
+    combination, up to 64, is a run of its own: `NAME-1`, `NAME-2` and so on."""
+
+    _combination: Combination | None = PrivateAttr(None)
+
+    @property
+    def combination(self) -> Combination | None:
+        """If this is one run of a sweep."""
+        return self._combination
+
+    def as_combination(self, of: str, paths: Iterable[str]) -> Self:
+        def value_at(path: str) -> object:
+            keys, (*sections, last) = self.model_dump(mode="json", by_alias=True), path.split(".")
+            return functools.reduce(operator.getitem, sections, keys)[last]
+
+        run = self.model_copy()
+        run._combination = Combination(of=of, values={path: value_at(path) for path in paths})
+        return run
 
     @field_validator("model", "data", mode="wrap")
     @classmethod
@@ -406,6 +431,10 @@ class Lab(Section):
         if not isinstance(data, dict):
             return data
         return {k: {} if v is None and k in ("sandbox", "ssh") else v for k, v in data.items()}
+
+    def written_name(self, run: str) -> str:
+        """Under which the file has that run's keys."""
+        return combination.of if (combination := self.runs[run].combination) else run
 
     def gpu_limit(self, user: str) -> int | None:
         if user not in self.users or not self.queue:

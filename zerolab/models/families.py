@@ -88,12 +88,17 @@ def _divide(whole_key: str, whole: int, part_key: str, part: int) -> int:
 class _Layer:
     def __init__(self) -> None:
         self.tensors: list[int] = []
+        self._linear: list[int] = []
         self.lora_width = self.lora_inputs = 0
 
     def linear(self, inputs: int, outputs: int, bias: bool) -> None:
+        self._linear.append(len(self.tensors))
         self.tensors += [inputs * outputs, outputs] if bias else [inputs * outputs]
         self.lora_width += inputs + outputs
         self.lora_inputs += inputs
+
+    def block(self, repeat: int) -> Block:
+        return Block(tuple(self.tensors), repeat, is_layer=True, linear=tuple(self._linear))
 
 
 def family_shape(config: Mapping[str, Any]) -> Shape | None:
@@ -167,7 +172,7 @@ def _llama_like(config: _Config) -> Shape:
         tied=tied,
         blocks=(
             Block((vocabulary * hidden,)),
-            *(Block(tuple(kind.tensors), count, is_layer=True) for kind, count in runs),
+            *(kind.block(count) for kind, count in runs),
             Block((hidden,) if tied else (hidden, vocabulary * hidden)),
         ),
         lora_width=sum(kind.lora_width * count for kind, count in runs),
@@ -232,7 +237,7 @@ def _gpt2(config: _Config) -> Shape:
         tied=tied,
         blocks=(
             Block((vocabulary * hidden, positions * hidden)),
-            Block(tuple(layer.tensors), layers, is_layer=True),
+            layer.block(layers),
             Block((hidden, hidden) if tied else (hidden, hidden, vocabulary * hidden)),
         ),
         lora_width=layer.lora_width * layers,

@@ -20,9 +20,10 @@ from zerolab.models.hub import HubModel, ask_hub
 from zerolab.models.model import Model
 from zerolab.models.shapes import Profiled, Refusal
 from zerolab.models.tokenizer import Read, beside, read_tokenizer
+from zerolab.training.model.adapter_config import CONFIG_FILE
 
 MAX_CONFIG_BYTES = 2**22
-PROFILE_VERSION = 1
+PROFILE_VERSION = 2
 """Raise it when the loop or a pinned library changes what a model keeps."""
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
@@ -58,7 +59,8 @@ def resolve_models(
                 resolved[key] = with_profile(run.model, model, lock.profiles, may_set_up)
             models[name] = resolved[key]
         except ZerolabError as error:
-            problems.append(Problem(stack.run_path(name).key("model"), error.message, error.fix))
+            key_path = stack.run_path(lab.written_name(name)).key("model")
+            problems.append(Problem(key_path, error.message, error.fix))
     return (
         models,
         problems,
@@ -147,6 +149,9 @@ def _model_on_disk(written: str, revision: str | None, path: Path) -> Model:
         with file.open("rb") as stream:
             return model_of_files(written, str(file), stream.read(MAX_CONFIG_BYTES), beside(file))
     except OSError as error:
+        if (path / CONFIG_FILE).exists():
+            fix = f"name its base as the model, and go on with lora: {{adapter: {written}}}"
+            raise UsageError(f"{written} is an adapter, and not a whole model", fix) from None
         raise UsageError(
             f"cannot read {error.filename or file}: {error.strerror}",
             "give a hub name (owner/model), a model's folder, or a config.json",

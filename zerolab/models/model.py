@@ -24,6 +24,8 @@ class Model:
     tokenizer: Tokenizer | None = None
     profiled: Profiled | None = None
     """For a model outside our families."""
+    adapter: dict[str, Any] = field(default_factory=dict)
+    """The keys of `lora` that the run's `lora.adapter` fixes, if it could be read from here."""
 
     @property
     def is_on_lab(self) -> bool:
@@ -52,6 +54,12 @@ class Model:
             return ""
         unread = "the model's config.json could not be read from here"
         return self.refusal.reason if self.refusal else unread
+
+    @property
+    def in_4_bits(self) -> dict[str, Any]:
+        """bitsandbytes' settings, if that is how it is published."""
+        found = {} if self.refusal else quantization_of(self.config)
+        return found if found.get("load_in_4bit") else {}
 
     @property
     def overflows_fp16(self) -> bool:

@@ -1,6 +1,6 @@
 """A model's sizes: all that memory and speed depend on."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
@@ -25,6 +25,13 @@ class Block:
     """The elements of each, in the model's own order, which DeepSpeed's groups follow."""
     repeat: int = 1
     is_layer: bool = False
+    linear: tuple[int, ...] = ()
+    """Which of the tensors are matrices that can take an adapter, and so be quantised."""
+
+    def packed(self, width_bytes: int) -> "Block":
+        per_element = 2 * width_bytes
+        sizes = (n // per_element if at in self.linear else n for at, n in enumerate(self.tensors))
+        return Block(tuple(sizes), self.repeat, self.is_layer)
 
 
 @dataclass(frozen=True)
@@ -135,6 +142,22 @@ class Shape:
     @property
     def can_checkpoint(self) -> bool:
         return not self.profile or self.profile.can_checkpoint
+
+    @cached_property
+    def linear_tensors(self) -> tuple[int, ...]:
+        return tuple(b.tensors[at] for b in self.blocks for at in b.linear * b.repeat)
+
+    @cached_property
+    def largest_linear_tensor(self) -> int:
+        return max(self.linear_tensors, default=0)
+
+    @cached_property
+    def packed(self) -> "dict[int, Shape]":
+        """As DeepSpeed sees it under QLoRA, by the bytes of a value: two weights to each byte."""
+        return {
+            width: replace(self, blocks=tuple(block.packed(width) for block in self.blocks))
+            for width in DEVICES
+        }
 
     def lora_parameters(self, rank: int) -> int:
         return rank * self.lora_width

@@ -1,9 +1,10 @@
 """Reads a stack and plans it: the one way in for every command and for Pulumi."""
 
 from dataclasses import replace
+from typing import Any
 
 from zerolab.lab.certificates import read_private_ca
-from zerolab.lab.problems import InvalidLabError, Problem
+from zerolab.lab.problems import BadValueError, InvalidLabError, Problem
 from zerolab.lab.reader import Reading, read_lab
 from zerolab.lab.schema import Lab
 from zerolab.lab.stack import Stack
@@ -13,6 +14,7 @@ from zerolab.plan.findings import Findings
 from zerolab.plan.planner import Plan, plan_lab
 from zerolab.plan.run.data import named_files
 from zerolab.plan.run.own_file import OwnFile, read_own_files
+from zerolab.training.model.adapter_config import ADAPTER_FILES, CONFIG_FILE, adapter_settings
 
 
 def load_plan(stack: Stack, may_set_up: bool = False) -> Plan:
@@ -49,9 +51,27 @@ def read_inputs(
     findings.notes += notes
     files = read_own_files(enabled, stack, findings)
     findings.notes += [
-        f"{stack.run_path(name).key(key)}: {stack.local_path(written)} does not exist yet."
+        f"{stack.run_path(lab.written_name(name)).key(key)}: {stack.local_path(written)} does not "
+        "exist yet."
         for name, run in runs.items()
         for key, written in named_files(run)
         if not (is_shared(written) or stack.local_path(written).is_file())
     ]
+    for name, run in runs.items():
+        if run.lora and run.lora.adapter and not is_shared(run.lora.adapter):
+            try:
+                models[name] = replace(models[name], adapter=_adapter_in(stack, run.lora.adapter))
+            except BadValueError as error:
+                key = stack.run_path(lab.written_name(name)).key("lora.adapter")
+                findings.problem(key, str(error), error.fix)
+    findings.problems[:] = dict.fromkeys(findings.problems)
+    findings.notes[:] = dict.fromkeys(findings.notes)
     return models, files
+
+
+def _adapter_in(stack: Stack, written: str) -> dict[str, Any]:
+    folder = stack.local_path(written)
+    if missing := [name for name in ADAPTER_FILES if not (folder / name).is_file()]:
+        fix = "name a run's adapter/ folder, or download one from the hub first"
+        raise BadValueError(f"{folder} has no {missing[0]}", fix)
+    return adapter_settings((folder / CONFIG_FILE).read_bytes())

@@ -1,10 +1,10 @@
 """From a lab to a plan. Sizes flow one way: machines, then the quota, then runs."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from functools import partial
 
-from zerolab.lab.problems import RunPath
+from zerolab.lab.problems import Problem, RunPath
 from zerolab.lab.schema import Lab, Precision
 from zerolab.models.model import Model
 from zerolab.plan.cluster.gpus import plan_driver
@@ -69,7 +69,8 @@ def plan_lab(
     driver = plan_driver(lab, source, nodes, findings)
 
     check_queue(lab, hardware.quota, findings)
-    runs = plan_runs(map(RunPath, lab.runs), hardware, models, files or {}, findings)
+    paths = (RunPath(name, written_as=lab.written_name(name)) for name in lab.runs)
+    runs = plan_runs(paths, hardware, models, files or {}, findings)
     if source == "sandbox" and lab.image:
         findings.blocker("image", "the sandbox has no way out, so it cannot pull one", "remove it")
     return Plan(
@@ -96,7 +97,7 @@ def plan_runs(
     files: Mapping[str, OwnFile],
     findings: Findings,
 ) -> dict[str, RunPlan]:
-    runs = {}
+    runs, problems = {}, {}
     for path in paths:
         if not hardware.lab.runs[name := path.name].enabled:
             continue
@@ -107,8 +108,22 @@ def plan_runs(
             judge(path, planned, models[name], hardware, plan, own)
         elif own.growth:
             own.problems = with_room_for_the_model(path, own, hardware, plan)
-        findings.problems += own.problems
+        problems[name] = own.problems
+    findings.problems += _attributed(problems, hardware.lab)
+    findings.notes[:] = dict.fromkeys(findings.notes)
     return runs
+
+
+def _attributed(problems: dict[str, list[Problem]], lab: Lab) -> list[Problem]:
+    """A problem that only some runs of a sweep have names their values."""
+    found = []
+    for name, own in problems.items():
+        siblings = [problems[n] for n in problems if lab.written_name(n) == lab.written_name(name)]
+        for problem in own:
+            is_common = all(problem in each for each in siblings)
+            message = f"with {lab.runs[name].combination}: {problem.message}"
+            found.append(problem if is_common else replace(problem, message=message))
+    return list(dict.fromkeys(found))
 
 
 def _plan_run(

@@ -18,6 +18,7 @@ SHARED_CLAIM = "shared"
 ENVIRONMENTS_CLAIM = "environments"
 SCRATCH_CLAIM = "scratch"
 HF_TOKEN_SECRET = "hf-token"
+TRACKERS_SECRET = "trackers"
 FILES_POD = "zerolab-files"
 
 SYSTEM_NAMESPACE = "zerolab-system"

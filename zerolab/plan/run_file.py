@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from zerolab.errors import ZerolabError
 from zerolab.lab.document import Document, KeyPath
+from zerolab.lab.fields import name_with
 from zerolab.lab.problems import InvalidLabError, Problem, RunPath
 from zerolab.lab.reader import ROOT, Reading, validate_lab
 from zerolab.lab.run_file import NAME_KEY, RunFile
@@ -52,39 +53,42 @@ class Limits:
 
 def load_run(
     file: RunFile, limits: Limits, user: str, options: Mapping[str, object]
-) -> tuple[RunPlan, list[str]]:
-    """Returns the plan and its notes. `options` are from the command line, and replace keys."""
+) -> tuple[list[RunPlan], list[str]]:
+    """Returns a plan for each run of its sweep, or else one, and the notes.
+
+    `options` are from the command line, and replace keys.
+    """
     name, keys, document = file.read()
     hardware_of = partial(hardware_for, user)
-    return _plan_one(file, limits.written, hardware_of, name, {**keys, **options}, document)
+    return _plan_file(file, limits.written, hardware_of, name, {**keys, **options}, document)
 
 
 def load_run_here(
     file: RunFile, computer: Computer, options: Mapping[str, object] | None = None
-) -> tuple[RunPlan, list[str]]:
+) -> tuple[list[RunPlan], list[str]]:
     """Like `load_run`."""
     name, keys, document = file.read()
     own = {
         key: value for key, value in {**keys, **(options or {})}.items() if key not in _FOR_A_LAB
     }
-    plan, notes = _plan_one(file, {}, partial(computer_hardware, computer), name, own, document)
+    plans, notes = _plan_file(file, {}, partial(computer_hardware, computer), name, own, document)
     if unused := [key for key in _FOR_A_LAB if key in keys]:
         notes.append(f"Only a lab uses {', '.join(unused)}.")
-    return plan, [*computer.notes, *notes]
+    return plans, [*computer.notes, *notes]
 
 
 def hardware_for(user: str, lab: Lab) -> Hardware:
     return replace(plan_hardware(lab, Findings()), gpu_limit=lab.gpu_limit(user))
 
 
-def _plan_one(
+def _plan_file(
     file: RunFile,
     lab: Mapping[str, Any],
     hardware_of: Callable[[Lab], Hardware],
     name: str,
     run: object,
     document: Document,
-) -> tuple[RunPlan, list[str]]:
+) -> tuple[list[RunPlan], list[str]]:
     def in_lab(run: object, name: str) -> Reading:
         place = (*ROOT, "runs", name)
         lines = {(*place, *path): line for path, line in document.lines.items()}
@@ -111,9 +115,15 @@ def _plan_one(
     ] + [replace(p, fix=_for_a_member(p.fix)) for p in problems]
     if problems:
         raise InvalidLabError(file.label, problems)
-    plan = planned[_STAND_IN.name]
-    named = replace(plan, contract=plan.contract.with_run(name=name))
-    return named, findings.notes
+    return [_named(plan, name, n) for n, plan in enumerate(planned.values(), 1)], findings.notes
+
+
+def _named(plan: RunPlan, name: str, number: int) -> RunPlan:
+    if not (combination := plan.training.sweep):
+        return replace(plan, contract=plan.contract.with_run(name=name))
+    sweep = combination.model_copy(update={"of": name})
+    contract = plan.contract.with_run(name=name_with(name, str(number)), sweep=sweep)
+    return replace(plan, contract=contract)
 
 
 def _for_a_member(fix: str) -> str:

@@ -24,6 +24,8 @@ def as_planned(model: Model, asked: Setting, bucket_size: int | None, card: Card
         micro_batch=asked.micro_batch,
         precision=asked.precision,
         gradient_checkpointing=asked.checkpointing,
+        quantization=asked.quantization,
+        method=asked.method,
         lora=Lora.model_construct(rank=asked.lora_rank) if asked.lora_rank else None,
     )
     spec = Train.model_construct(

@@ -52,6 +52,7 @@ def plan_variants(own: RunPlan, variants: Iterable[str], steps: int, here: bool)
         "steps": steps,
         "epochs": None,
         "warmup_steps": 0,
+        "warmup_ratio": None,
         "max_restarts": 0,
         "deepspeed_config": None,
     }

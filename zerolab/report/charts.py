@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 Point = tuple[float, float]
 
+COLOURS = 8
+WIDE = 940
 _HEIGHT = 250
 _LEFT, _RIGHT, _TOP, _BOTTOM = 58, 22, 10, 42
 _MOST_POINTS = 500

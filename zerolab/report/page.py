@@ -12,11 +12,9 @@ from zerolab.jobs.history import WARM_UP_STEPS, History, Span, Spread
 from zerolab.jobs.submissions import State
 from zerolab.lab.units import GIB
 from zerolab.report.balance import Balance, judge, ranked_spans
-from zerolab.report.charts import Chart, Curve, chart, figure
+from zerolab.report.charts import COLOURS, WIDE, Chart, Curve, chart, figure
 from zerolab.report.settings import settings
 
-_COLOURS = 8
-_WIDE = 940
 _MEMORIES = {"gpu_allocated_bytes": "GPU", "host_bytes": "Host"}
 
 
@@ -36,7 +34,6 @@ def summary(state: State, history: History) -> dict[str, Any]:
         "steps": last.step if last else 0,
         "total_steps": last and last.total_steps,
         "loss": last and last.loss,
-        "held_out_loss": history.evaluations[-1].loss if history.evaluations else None,
         "tokens": round(sum(span.tokens for span in history.spans)),
         "seconds": sum(span.seconds for span in history.spans),
         "tokens_per_s": history.tokens_per_s,
@@ -47,7 +44,7 @@ def summary(state: State, history: History) -> dict[str, Any]:
     }
 
 
-def render(state: State, history: History) -> str:
+def template(name: str) -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -56,6 +53,10 @@ def render(state: State, history: History) -> str:
         lstrip_blocks=True,
     )
     environment.filters |= {"figure": figure, "duration": _duration, "date": _date}
+    return environment.get_template(name)
+
+
+def render(state: State, history: History) -> str:
     spans, balance = history.spans, judge(history)
     held_out = [(e.step, e.loss) for e in history.evaluations if e.loss is not None]
     losses = [_spread("Training", spans, lambda span: span.loss), Curve("Held out", held_out, 1)]
@@ -63,14 +64,16 @@ def render(state: State, history: History) -> str:
     step_times = [(span.last.step, span.seconds / span.steps) for span in history.warm]
     rates = [(s.last.step, s.last.learning_rate) for s in spans if s.last.learning_rate is not None]
     charts = {
-        "loss": chart("Mean loss of a token", losses, from_zero=False, width=_WIDE),
+        "loss": chart("Mean loss", losses, from_zero=False, width=WIDE),
+        "margin": chart("Reward margin", _metric(history, "margin"), from_zero=False),
+        "accuracy": chart("Reward accuracy", _metric(history, "accuracy")),
         "rate": chart("Learning rate", [Curve("", rates)]),
         "norm": chart("Gradient norm", [_spread("", spans, lambda span: span.grad_norm)]),
         "pace": chart("Tokens per second, without padding", [Curve("", pace)]),
         "step": chart("Seconds per step", [Curve("", step_times)]),
         **_rank_charts(history, balance),
     }
-    return environment.get_template("page.html").render(
+    return template("page.html").render(
         state=state,
         history=history,
         totals=summary(state, history),
@@ -93,11 +96,17 @@ def _spread(label: str, spans: list[Span], pick: Callable[[Span], Spread | None]
     return Curve(label, [(step, spread.mean) for step, spread in known], 0, band if merged else ())
 
 
+def _metric(history: History, name: str) -> list[Curve]:
+    held_out = [(e.step, v) for e in history.evaluations if (v := e.metrics.get(name)) is not None]
+    training = _spread("Training", history.spans, lambda span: span.metrics.get(name))
+    return [training, Curve("Held out", held_out, 1)]
+
+
 def _rank_colours(balance: Balance) -> dict[int, int]:
     """The ranks that are drawn: all, or the slowest and the fastest if colours would repeat."""
     ranks = [rank.rank for rank in sorted(balance.ranks, key=lambda rank: rank.seconds)]
-    if len(ranks) > _COLOURS:
-        ranks = ranks[: _COLOURS // 2] + ranks[-_COLOURS // 2 :]
+    if len(ranks) > COLOURS:
+        ranks = ranks[: COLOURS // 2] + ranks[-COLOURS // 2 :]
     return {rank: colour for colour, rank in enumerate(sorted(ranks))}
 
 

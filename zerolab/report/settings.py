@@ -11,6 +11,7 @@ def settings(contract: Contract) -> dict[str, str]:
     rows: dict[str, object] = {
         "Model": model.name + (f" at {model.revision[:12]}" if model.revision else ""),
         "Data": job.inputs.data_names,
+        "Sweep": job.sweep,
         "Workers": f"{job.workers}, on {_place(contract)}",
         **{key.capitalize(): text for key, text in job.headline.items()},
         **(_of_training(contract.of_kind(Train)) if job.has_steps else {}),
@@ -25,11 +26,16 @@ def _of_training(contract: TrainContract) -> dict[str, object]:
     accumulation = config.get("gradient_accumulation_steps")
     optimizer = config.get("optimizer", {})
     schedule = config.get("scheduler", {}).get("type")
-    if not schedule and (run.warmup_steps or run.decay != "constant"):
-        schedule = f"{run.warmup_steps} warm-up steps, then {run.decay}"
+    if not schedule and (run.warmup_steps or run.warmup_ratio or run.decay != "constant"):
+        share = run.warmup_ratio and f"{run.warmup_ratio * 100:g}% warm-up"
+        schedule = f"{share or f'{run.warmup_steps} warm-up steps'}, then {run.decay}"
+    beta = f", beta {run.beta:g}" * (run.method != "sft")
     held_out = run.eval_data or (run.eval_fraction and f"{run.eval_fraction * 100:g}% of the data")
     return {
+        "Method": run.method + beta,
         "Held out": held_out,
+        "Keeps the best": run.keep_best and "yes",
+        "Early stopping": run.early_stopping,
         "ZeRO": f"stage {zero.get('stage', 0)}{_offload(zero)}",
         "Precision": next(
             (p for p in ("bf16", "fp16") if config.get(p, {}).get("enabled")), "fp32"
@@ -39,10 +45,16 @@ def _of_training(contract: TrainContract) -> dict[str, object]:
         "Sequence length": run.sequence_length,
         "Long rows": run.long_rows,
         "Chat template": run.chat_template,
-        "Optimizer": optimizer.get("type", "AdamW"),
+        "Optimizer": optimizer.get("type", "AdamW") + ", 8-bit" * (run.optimizer == "adamw_8bit"),
         "Learning rate": optimizer.get("params", {}).get("lr", run.learning_rate),
         "Schedule": schedule,
-        "LoRA": run.lora and f"rank {run.lora.rank}, alpha {run.lora.effective_alpha:g}",
+        "Weight decay": optimizer.get("params", {}).get("weight_decay", run.weight_decay),
+        "Gradient clipping": config.get("gradient_clipping"),
+        "LoRA": run.lora and run.lora.summary,
+        "LoRA's layers": run.lora and ", ".join(run.lora.target_modules),
+        "LoRA's dropout": run.lora and run.lora.dropout,
+        "Earlier adapter": run.inputs.adapter,
+        "Quantization": run.quantization,
         "Gradient checkpointing": f"the first {run.checkpointed_layers} layers"
         if run.checkpointed_layers
         else "on"

@@ -43,6 +43,7 @@ def test_here_files_are_used_where_they_are(stack):
         "data_path": "a/b",
         "eval_data_path": str(stack.project / "b.txt"),
         "model_path": None,
+        "adapter_path": None,
         "cache_folder": "/runs/.cache/tokens",
     }
 

@@ -234,7 +234,7 @@ def test_hpz_is_taken_between_hosts_where_the_cards_have_room():
 
 
 def test_only_half_of_the_layers_are_checkpointed_if_that_is_enough():
-    run = {"model": "8b", "lora": True, "sequence_length": 1536}
+    run = {"model": "8b", "lora": True, "sequence_length": 1536, "global_batch": 1}
     spec = chosen(one_node("rtx-3090", 1, **run)).contract.run
     assert (spec.gradient_checkpointing, spec.checkpointed_layers) == (True, 16)
     spec = chosen(one_node("rtx-3090", 1, gradient_checkpointing=True, **run)).contract.run
@@ -371,7 +371,10 @@ def assert_fits(lab, way):
         card_bytes=run.room.card.memory_bytes,
     )
     setting = replace(
-        setting, checkpointed_layers=spec.checkpointed_layers, capability=run.room.card.capability
+        setting,
+        quantization=spec.quantization,
+        checkpointed_layers=spec.checkpointed_layers,
+        capability=run.room.card.capability,
     )
     needs = estimate(Model("config", None, MODELS[asked["model"]]).shape, setting)
     assert plan.planned.memory_bytes <= plan.quota.memory_bytes

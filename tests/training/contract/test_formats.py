@@ -21,6 +21,15 @@ ADDED_SINCE = {
     "maps_tensors": False,
     "checkpointed_layers": None,
     "fallbacks": [],
+    "beta": 0.1,
+    "undesirable_weight": 1.0,
+    "quantization": None,
+    "optimizer": "adamw",
+    "warmup_ratio": None,
+    "keep_best": False,
+    "early_stopping": None,
+    "report_to": [],
+    "sweep": None,
 }
 
 
@@ -30,7 +39,10 @@ def test_a_released_job_opens_as_its_kind_with_every_value_that_it_uses(name):
     old, job = ADDED_SINCE | json.loads(text), read_job(text)
     assert type(job) is KINDS[name]
     new = job.model_dump(mode="json", exclude={"format_version", "kind"})
-    assert new["submission"].pop("chat_template") is None
+    for key in "chat_template", "resumes_step", "adapter_path":
+        assert new["submission"].pop(key) is None
+    for key in ("rslora", "dora", "adapter") if new.get("lora") else ():
+        assert not new["lora"].pop(key)
     assert new == {key: old["script" if key == "code" else key] for key in new}
     assert read_job(job.model_dump_json().encode()) == job
 

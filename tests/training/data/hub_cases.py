@@ -39,7 +39,7 @@ def case(name, data, **run):
         sampler = Sampler(prepare(contract, work / "model"), contract.run, 100)
         parts = {"trained": sampler.batch(1), "held_out": sampler.held_out}
         seen[name] = {
-            key: sorted(marked(tokenizer, r) for r in rows) for key, rows in parts.items()
+            key: sorted(marked(tokenizer, g.rows[0]) for g in rows) for key, rows in parts.items()
         }
     except RunError as error:
         seen[name] = {"error": str(error)}

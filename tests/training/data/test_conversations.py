@@ -145,7 +145,7 @@ def use(bench, name):
 def test_an_answer_shares_no_token_with_its_prompt(bench):
     bench.tokenizer.add_tokens(["\n\n"])
     bench.tokenizer.save_pretrained(bench.folder / "model")
-    [row] = bench.prepare(bench.file([chat("Q", "\nA")]))[0].batch(1)
+    [row] = bench.prepare(bench.file([chat("Q", "\nA")]))[0].batch(1)[0].rows
     assert marked(bench.tokenizer, row).endswith("<|assistant|>\n«\nA<|eot|>»\n")
 
 

@@ -128,7 +128,7 @@ def test_a_weight_says_how_often_an_epoch_has_each_row(bench):
     ]
     sampler, digest = bench.prepare(data, global_batch=7, epochs=2)
     epochs = [Counter(row[4] for row in bench.texts(sampler.batch(step))) for step in (1, 2)]
-    assert (sampler.steps, len(sampler.longest_row().ids)) == (2, 3)
+    assert (sampler.steps, len(sampler.trained.longest_row().ids)) == (2, 3)
     assert all((epoch["a"], epoch["b"], epoch["c"]) == (1, 1, 3) for epoch in epochs)
     assert epochs[0] + epochs[1] == Counter("aabbcccccc1234")
     assert bench.report.rows_kept == 7

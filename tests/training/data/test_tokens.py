@@ -209,7 +209,7 @@ def numbers(bench, count):
 @pytest.mark.parametrize("count", [200, 300])
 def test_plain_rows_come_in_the_released_order(bench, count):
     sampler, _ = bench.prepare(numbers(bench, count), seed=7, epochs=2)
-    found = [int(bench.tokenizer.decode(row.ids[1:-1])) for row in sampler.batch(1)]
+    found = [int(bench.tokenizer.decode(each.rows[0].ids[1:-1])) for each in sampler.batch(1)]
     orders = [np.random.default_rng([7, epoch]).permutation(count) for epoch in (0, 1)]
     assert found == np.concatenate(orders).tolist()
     assert not sampler.held_out
@@ -297,7 +297,9 @@ def test_each_epoch_has_every_row_once_in_an_order_that_the_seed_decides(bench):
     def steps(**run):
         sampler, _ = bench.prepare(numbers(bench, 10), global_batch=8, **run)
         batches = map(sampler.batch, range(1, sampler.steps + 1))
-        return [[int(bench.tokenizer.decode(row.ids[1:-1])) for row in rows] for rows in batches]
+        return [
+            [int(bench.tokenizer.decode(g.rows[0].ids[1:-1])) for g in rows] for rows in batches
+        ]
 
     by_epochs = steps(epochs=2)
     assert [len(step) for step in by_epochs] == [8, 8, 4]

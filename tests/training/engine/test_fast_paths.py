@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from one_rank import Engine, group  # noqa: F401
 from safetensors.torch import save_file
 
+from zerolab.training.data.groups import Group
 from zerolab.training.data.token_files import Row
 from zerolab.training.engine import fast_paths
 from zerolab.training.engine.batching import BatchPartitioner, tokens
@@ -124,7 +125,7 @@ def test_the_sliced_loss_keeps_fp16_gradients_in_range_at_a_low_scale():
     st.booleans(),
 )
 def test_every_row_is_dealt_once_and_all_ranks_make_as_many_passes(lengths, workers, size, packed):
-    rows = [Row(np.zeros(length), np.ones(length, bool)) for length in lengths]
+    rows = [Group((Row(np.zeros(length), np.ones(length, bool)),)) for length in lengths]
     by_rank = BatchPartitioner(workers, size, 16, packed).partition(rows)
     passes = list(itertools.chain(*by_rank))
     assert sorted(map(id, itertools.chain(*passes))) == sorted(map(id, rows))

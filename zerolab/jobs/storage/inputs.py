@@ -9,7 +9,7 @@ from typing import Any
 from zerolab.cache import fingerprint
 from zerolab.errors import ZerolabError
 from zerolab.jobs.storage.chat_templates import read_template
-from zerolab.jobs.storage.files import Files
+from zerolab.jobs.storage.files import Files, LocalFiles
 from zerolab.jobs.storage.transfer import Progress, upload
 from zerolab.jobs.storage.workdir import files_to_copy, find_workdir
 from zerolab.lab.stack import SHARED, Stack
@@ -20,8 +20,14 @@ from zerolab.training.contract.jobs import Inputs
 from zerolab.training.contract.records import ModelSource
 from zerolab.training.data.hub_names import WAY_AROUND_HUB, hub_name
 from zerolab.training.data.validate import check_file
-from zerolab.training.errors import RunError
+from zerolab.training.errors import BadValueError, RunError
 from zerolab.training.model import download
+from zerolab.training.model.adapter_config import (
+    ADAPTER_FILES,
+    CONFIG_FILE,
+    adapter_settings,
+    require_settings,
+)
 
 MODELS = f"{SHARED}/models"
 UPLOADS = f"{SHARED}/uploads"
@@ -41,6 +47,7 @@ def find_here(stack: Stack, run: Inputs, root: Path) -> dict[str, Any]:
         **code,
         **data_paths_of(found),
         **_template(None, stack, run),
+        "adapter_path": run.adapter and str(_find_adapter(LocalFiles(), stack, run)),
         "model_path": None if run.model.kind == "hub" else str(local_model(stack, run)),
         "cache_folder": str(root / TOKEN_CACHE_HERE),
     }
@@ -51,6 +58,8 @@ def check(files: Files, stack: Stack, run: Inputs) -> None:
     for key, entry in data_entries(run).items():
         _find_data(files, stack, run, key, entry)
     read_template(files, stack, run)
+    if run.adapter:
+        _find_adapter(files, stack, run)
     if run.code and not _shared_code(files, stack, run):
         files_to_copy(find_workdir(stack, run), stack.run_path(run.name))
     if run.model.kind != "hub":
@@ -84,10 +93,33 @@ def place(files: Files, stack: Stack, run: Inputs, progress: Progress) -> dict[s
     # All are checked before any is uploaded.
     found = {k: _find_data(files, stack, run, k, entry) for k, entry in data_entries(run).items()}
     template = _template(files, stack, run)
+    adapter = _place_adapter(files, stack, run, progress) if run.adapter else None
     code = _place_code(files, stack, run, progress) if run.code else {}
     paths = data_paths_of({key: _upload_data(files, data, progress) for key, data in found.items()})
     model = place_model(files, stack, run, progress) if run.model.name else None
-    return {**paths, **template, **code, "model_path": model, "cache_folder": TOKEN_CACHE}
+    others = {"model_path": model, "adapter_path": adapter, "cache_folder": TOKEN_CACHE}
+    return {**paths, **template, **code, **others}
+
+
+def _find_adapter(files: Files, stack: Stack, run: Inputs) -> str | Path:
+    """Like `_find_data`. The plan has read one on this computer."""
+    assert run.adapter and run.lora
+    if not is_shared(run.adapter):
+        return stack.local_path(run.adapter)
+    place = f"{_key(stack, run, 'lora.adapter')}: {run.adapter}"
+    if missing := [name for name in ADAPTER_FILES if not files.stat(f"{run.adapter}/{name}")]:
+        raise ZerolabError(f"{place} has no {missing[0]}", "name a run's adapter/ folder")
+    try:
+        require_settings(run.lora, adapter_settings(files.tail(f"{run.adapter}/{CONFIG_FILE}")))
+    except BadValueError as error:
+        raise ZerolabError(f"{place}: {error}", error.fix) from None
+    return run.adapter
+
+
+def _place_adapter(files: Files, stack: Stack, run: Inputs, progress: Progress) -> str:
+    if isinstance(folder := _find_adapter(files, stack, run), str):
+        return folder
+    return _upload_once(files, [folder / name for name in ADAPTER_FILES], folder.name, progress)
 
 
 def _shared_code(files: Files, stack: Stack, run: Inputs) -> dict[str, str] | None:
@@ -135,7 +167,7 @@ def _local_data(
         raise ZerolabError(f"{_key(stack, run, key)}: there is no file {file}", "correct the path")
     try:
         if check_rows:
-            check_file(file, entry)
+            check_file(file, entry, run.method)
     except RunError as error:
         raise ZerolabError(f"{_key(stack, run, key)}: {error}") from None
     return file
@@ -241,12 +273,17 @@ def place_model(files: Files, stack: Stack, run: Inputs, progress: Progress) -> 
     if isinstance(path := _find_model(files, stack, run), str):
         return path
     folder = path.parent if model.kind == "config" else path
-    sources = _model_files(folder)
-    state = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in sources]
-    target = f"{UPLOADS}/{fingerprint(folder, state)}"
-    if not files.stat(target):
-        _upload_model(files, sources, target, model.name, progress)
+    target = _upload_once(files, _model_files(folder), model.name, progress)
     return f"{target}/{path.name}" if model.kind == "config" else target
+
+
+def _upload_once(files: Files, sources: list[Path], label: str, progress: Progress) -> str:
+    """Files of one folder. Returns the folder that they are in on the lab."""
+    state = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in sources]
+    target = f"{UPLOADS}/{fingerprint(sources[0].parent, state)}"
+    if not files.stat(target):
+        _upload_model(files, sources, target, label, progress)
+    return target
 
 
 def _place_hub_model(files: Files, model: ModelSource, progress: Progress) -> str:

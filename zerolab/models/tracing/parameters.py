@@ -1,6 +1,7 @@
 """The part of a shape that can be read off a model as it is built."""
 
 import itertools
+from dataclasses import replace
 from typing import Any
 
 from zerolab.models.shapes import Block, Shape
@@ -33,7 +34,7 @@ def shape_of(family: str, model: Any) -> Shape:
         mlp_size=max(dense_size, visited * expert_size) or 4 * hidden,
         vocabulary=(embedding if head is None else head).weight.shape[0],
         tied=head is not None and head.weight is embedding.weight,
-        blocks=_blocks(language, tuple(layers)),
+        blocks=_blocks(language, tuple(layers), {f"{name}.weight" for name in linears}),
         lora_width=sum(sum(layer.weight.shape) for layer in linears.values()),
         lora_inputs=sum(getattr(each, "in_features", None) or each.nx for each in linears.values()),
         lora_names=tuple(dict.fromkeys(name.rpartition(".")[2] for name in linears)),
@@ -50,15 +51,13 @@ def _size(config: Any, *keys: str) -> int:
     return next((value for value in values if type(value) is int and value > 0), 0)
 
 
-def _blocks(sizes: dict[str, int], layers: tuple[str, ...]) -> tuple[Block, ...]:
+def _blocks(sizes: dict[str, int], layers: tuple[str, ...], linear: set[str]) -> tuple[Block, ...]:
     def layer_of(name: str) -> str | None:
         return next((layer for layer in layers if name.startswith(f"{layer}.")), None)
 
-    each = [
-        (tuple(sizes[name] for name in group), layer is not None)
-        for layer, group in itertools.groupby(sizes, layer_of)
-    ]
-    return tuple(
-        Block(tensors, len(list(run)), is_layer)
-        for (tensors, is_layer), run in itertools.groupby(each)
-    )
+    def block(names: list[str], is_layer: bool) -> Block:
+        matrices = tuple(at for at, name in enumerate(names) if name in linear)
+        return Block(tuple(sizes[name] for name in names), 1, is_layer, matrices)
+
+    each = [block(list(names), bool(layer)) for layer, names in itertools.groupby(sizes, layer_of)]
+    return tuple(replace(one, repeat=len(list(run))) for one, run in itertools.groupby(each))

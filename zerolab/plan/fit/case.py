@@ -13,6 +13,7 @@ from zerolab.plan.run.batch import Batch, batch_options
 from zerolab.plan.run.data import token_rows
 from zerolab.plan.run.options import tunings
 from zerolab.plan.run.own_file import OwnFile
+from zerolab.plan.run.tuning import tuned
 from zerolab.plan.run.zero import Zero, run_config
 from zerolab.training.contract.jobs import Train
 
@@ -43,10 +44,10 @@ class Case:
         )
         merges = not self.run.lora or self.run.lora.merge
         return replace(
-            setting,
+            tuned(setting, self.run, self.model),
             merges=merges,
             token_rows=token_rows(self.run),
-            kept_checkpoints=self.run.keep_checkpoints,
+            kept_checkpoints=self.run.keep_checkpoints + self.run.keep_best,
             lora_dropout=bool(self.run.lora and self.run.lora.dropout),
             capability=card.capability if card else setting.capability,
         )

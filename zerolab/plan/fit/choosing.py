@@ -14,6 +14,8 @@ from zerolab.plan.run.zero import Zero
 
 # The speed model is not better than this, so such settings count as equally fast.
 _AS_FAST = 1.05
+# Offload takes RAM and cores that other jobs could have, so it must be this much faster to win.
+_OFFLOAD_GAIN = 1.25
 
 
 class Candidate:
@@ -31,6 +33,10 @@ class Candidate:
     @cached_property
     def time(self) -> StepTime:
         return step_time(self._shape, self._kind, self.batch, self._room.rates)
+
+    @property
+    def cost(self) -> float:
+        return self.time.total_s * (1 if self.zero.offload == "none" else _OFFLOAD_GAIN)
 
     @cached_property
     def estimate(self) -> Estimate:
@@ -94,11 +100,11 @@ def choose(
     if not (possible := {_group(each.zero) for each in frugal if not each.short}):
         return Choice(min(frugal, key=_distance), [], frugal)
     candidates = [Candidate(*kind, batch, shape, room) for kind in kinds for batch in batches]
-    candidates.sort(key=lambda candidate: round(candidate.time.total_s, 9))
+    candidates.sort(key=lambda candidate: round(candidate.cost, 9))
     fitting = (each for each in candidates if _group(each.zero) in possible and not each.short)
     fastest = next(fitting)
-    limit_s = _AS_FAST * fastest.time.total_s
-    as_fast = itertools.takewhile(lambda each: each.time.total_s <= limit_s, fitting)
+    limit = _AS_FAST * fastest.cost
+    as_fast = itertools.takewhile(lambda each: each.cost <= limit, fitting)
     # Offload only moves the need to the host, so it is not taken for the sake of room.
     alike = [each for each in as_fast if each.zero.offload in ("none", fastest.zero.offload)]
     best = min([fastest, *alike], key=lambda each: each.estimate.gpu_required_bytes)

@@ -30,7 +30,10 @@ def fallbacks(
         return candidate.estimate.gpu_required_bytes or candidate.estimate.host_bytes_per_rank
 
     def can_resume(candidate: Candidate) -> bool:
-        """Swap files are only copied back."""
+        """Swap files are only copied back, and 8-bit averages cannot be split anew."""
+        if best.setting.eight_bit_adam:
+            split = (each.setting for each in (candidate, best))
+            return len({(each.stage, each.sub_group_size) for each in split}) == 1
         return (candidate.zero.offload == "nvme") == (best.zero.offload == "nvme")
 
     usable = [

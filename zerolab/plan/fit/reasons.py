@@ -4,7 +4,7 @@ from zerolab.lab.schema import Run
 from zerolab.models.model import Model
 from zerolab.plan.cluster.hardware import Hardware
 from zerolab.plan.fit.choosing import Choice
-from zerolab.plan.run.batch import MICRO_BATCH_TOKENS, ROWS_PER_WORKER
+from zerolab.plan.run.batch import GLOBAL_BATCH, MICRO_BATCH_TOKENS
 from zerolab.plan.run.precision import usual_precision
 from zerolab.plan.run.zero import preset_named
 
@@ -24,7 +24,7 @@ def reasons(
         gpus, cpu = "every GPU", "one process, which uses every core"
     derived = {
         "workers": gpus if hardware.gpus else cpu,
-        "global_batch": f"about {ROWS_PER_WORKER} rows for each worker",
+        "global_batch": f"{GLOBAL_BATCH}, or the nearest that the workers divide",
         "micro_batch": chosen
         or f"the most that divides the batch, up to {MICRO_BATCH_TOKENS} tokens",
         "sequence_length": f"{DEFAULT_SEQUENCE_LENGTH}, or the model's limit if that is less",

@@ -22,13 +22,12 @@ from zerolab.plan.run.own_file import OwnFile
 from zerolab.plan.run.pods import MEMORY, has_gpus_for, job_total, place_workers, plan_pods
 from zerolab.plan.run.precision import settle_precision, usual_precision
 from zerolab.plan.run.schedule import check_schedule
+from zerolab.plan.run.tuning import check_optimizer, with_defaults
 from zerolab.plan.run.zero import Zero
 from zerolab.training.contract.jobs import Train
 from zerolab.training.contract.records import ModelSource, Pods
 from zerolab.training.contract.settings import TrainSettings
 from zerolab.training.contract.spec import Contract
-
-LORA_LEARNING_RATE = 2e-4
 
 
 @dataclass(frozen=True)
@@ -86,19 +85,16 @@ def plan_run(
     request = Request(path, run, model, hardware, file)
     hardware = hardware.kept_to(path, run.nodes, findings)
     workers = run.workers or hardware.gpus or len(hardware.nodes) or 1
-    if run.lora and "learning_rate" not in run.model_fields_set:
-        run = Run.model_construct(
-            run.model_fields_set, **{**dict(run), "learning_rate": LORA_LEARNING_RATE}
-        )
+    run = with_defaults(run, model)
     file = file if run.deepspeed_config else None
     if file:
         run = file.settled(path, run, workers, usual_precision(hardware, model)[0], findings)
     precision = settle_precision(path, run, written, model, hardware, findings)
     run = run.model_copy(update={"precision": precision})
-    zeros = zero_options(path, run, _offloads(hardware), findings)
+    zeros = zero_options(path, run, _offloads(run, hardware), findings)
     spec = _spec(path, run, model, workers, hardware, findings)
     _check_keys(path, run, findings)
-    check_own_keys(path, run, model, findings)
+    check_own_keys(path, run, written, model, findings)
     if not has_gpus_for(path, workers, hardware, findings):
         return None
     batch = plan_batch(path, run, workers, spec.sequence_length, findings)
@@ -125,6 +121,9 @@ def plan_run(
         return None
 
     case = Case(run, model, file, spec)
+    check_optimizer(path, run, case.config(zeros[0], batch), findings)
+    if len(findings.problems) > known:
+        return None
     if file:
         setting = case.setting(zeros[0], batch)
         zeros = [Zero(setting.stage, setting.offload)]
@@ -140,7 +139,7 @@ def plan_run(
         zero, batch = choice.best.zero, choice.best.batch
         pods = pods and _enlarged(pods, choice.best, room)
         spec = _with_choice(spec, choice.best)
-    spec = spec.model_copy(update={"pods": pods})
+    spec = spec.model_copy(update={"pods": pods, "sweep": written.combination})
     contract = Contract(job_for(run, spec), case.config(zero, batch))
     total = job_total(pods, hardware.gpus > 0) if pods else None
     planned = RunPlan(
@@ -150,9 +149,9 @@ def plan_run(
     return replace(planned, reasons=reasons(written, run, model, hardware, checked))
 
 
-def _offloads(hardware: Hardware) -> list[Offload]:
-    """On a CPU, offload saves nothing."""
-    if not hardware.gpus:
+def _offloads(run: Run, hardware: Hardware) -> list[Offload]:
+    """On a CPU, offload saves nothing. The 8-bit optimizer has no fast kernel for one."""
+    if not hardware.gpus or run.optimizer == "adamw_8bit":
         return ["none"]
     in_ram: list[Offload] = ["none", "optimizer", "all"]
     return [*in_ram, "nvme"] if hardware.source == "proxmox" else in_ram
@@ -190,8 +189,6 @@ def _spec(
 ) -> Train:
     limit = model.max_length
     as_written = {key: getattr(run, key) for key in TrainSettings.model_fields}
-    if lora := run.lora:
-        as_written["lora"] = lora.model_copy(update={"alpha": lora.effective_alpha})
     if run.sequence_length and limit and run.sequence_length > limit:
         message = f"{run.sequence_length} is more than the {limit} tokens that {run.model} takes"
         findings.problem(path.key("sequence_length"), message, f"use at most {limit}")

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from zerolab.models.shapes import Shape
 from zerolab.plan.memory import Setting
+from zerolab.plan.memory.states import stored
 from zerolab.plan.run.batch import Batch
 
 DEFAULT_LINK_GBPS = 10
@@ -56,18 +57,19 @@ class StepTime:
 
 def step_time(shape: Shape, setting: Setting, batch: Batch, rates: Rates) -> StepTime:
     passes, ranks = batch.accumulation, batch.workers
-    tokens = batch.micro_batch * setting.sequence_length
+    tokens = batch.micro_batch * setting.example_tokens
     recomputed = (
         setting.checkpointing * (setting.checkpointed_layers or shape.layers) / shape.layers
     )
     # For each weight and token: forward, its input's gradient, its own, and forward again.
-    flops = 2 * (2 + (not setting.lora_rank) + recomputed) * shape.active_parameters
+    estimates_kl = setting.method == "kto"
+    flops = 2 * (2 + (not setting.lora_rank) + recomputed + estimates_kl) * shape.active_parameters
     speed = rates.flops * _BEST_UTILISATION * tokens / (tokens + _HALF_SPEED_TOKENS)
     if setting.precision == "fp32" and setting.accelerator == "gpu":
         speed /= _FP32_SLOWER
     pass_s = tokens * flops / speed
 
-    width, whole = setting.width_bytes, shape.language_parameters
+    width, whole = setting.width_bytes, stored(shape, setting).language_parameters
     trained = shape.lora_parameters(setting.lora_rank) if setting.lora_rank else whole
     ring_s = width * (ranks - 1) / ranks / rates.link_bytes_per_s
     # From stage 2 on, gradients are reduced after every micro-batch, and not once a step.

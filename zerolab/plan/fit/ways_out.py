@@ -118,6 +118,9 @@ class _Search:
         edited = [self._loosened(), self._larger_nodes(), self._idle_gpus(), self._shorter()]
         lora = _Way() if self._run.lora else self._set("lora", Lora(), f"{{rank: {Lora().rank}}}")
         edited += [self._completed(lora) if lora.edits else None]
+        # It changes the result, so it is offered only where adapters alone take more hardware.
+        if not (self._planned.training.quantization or (edited[-1] and not edited[-1].sizes)):
+            edited.append(self._completed(_joined(lora, self._set("quantization", "nf4"))))
 
         def saves(way: _Way) -> bool:
             """Or the sizes alone would do as well."""

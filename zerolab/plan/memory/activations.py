@@ -76,7 +76,9 @@ def _adapter_bytes(shape: Shape, setting: Setting) -> int:
     shared = 4 - 2 * ("qkv_proj" in shape.lora_names) - ("gate_up_proj" in shape.lora_names)
     shared_inputs = min(shape.lora_inputs, shared * shape.layers * shape.hidden_size)
     copies += setting.width_bytes * shared_inputs
-    return narrow + copies * setting.lora_dropout
+    # DoRA scales the layer's output and the adapter's, and so keeps both.
+    outputs = 2 * setting.width_bytes * (shape.lora_width - shape.lora_inputs)
+    return narrow + copies * setting.lora_dropout + outputs * setting.dora
 
 
 def _is_fused(shape: Shape, setting: Setting) -> bool:

@@ -16,7 +16,9 @@ from zerolab.plan.memory.states import (
     ModelStates,
     Terms,
     gathered_parameters,
+    scales_bytes,
     share,
+    stored,
 )
 
 Moments = dict[str, Terms]
@@ -53,6 +55,7 @@ class Device:
             on_device = 1 - setting.offload_ratio if setting.stage == 3 else 0
         terms = {
             "weights": states.weights_bytes * (setting.parameter_place == "none"),
+            "4-bit scales": scales_bytes(self.shape, setting),
             "optimizer": int(on_device * states.optimizer_bytes),
             "workspace": _WORKSPACE_BYTES,
         }
@@ -94,7 +97,16 @@ class Device:
         return {
             "activations": int(left * self.activations.kept_bytes) + self.activations.working_bytes,
             "gradients": width * (waiting + counts.largest_trained_in_layer),
+            "one whole weight": self._whole_weight_bytes(),
         }
+
+    def _whole_weight_bytes(self) -> int:
+        """A 4-bit weight is widened for its product. DoRA takes the norms of its sum with the
+        adapter's, which PEFT gets by passing an identity matrix through the adapter."""
+        shape, setting = self.shape, self.setting
+        largest = shape.largest_linear_tensor
+        dora = 3 * largest + (largest // shape.hidden_size) ** 2 if setting.dora else 0
+        return setting.width_bytes * (largest * bool(setting.quantization) + dora)
 
     def _early(self) -> Moments:
         kept = self.activations.kept_bytes
@@ -199,7 +211,8 @@ class Device:
             # gone backward. In the pinned transformers that is the layer. It was the whole model in
             # the measured runs.
             if setting.lora_rank and setting.own_loop:
-                layer = {"gathered layers": width * shape.layer_parameters * setting.checkpointing}
+                held = stored(shape, setting).layer_parameters * setting.checkpointing
+                layer = {"gathered layers": width * held}
                 moments[BACKWARD_LAYER] = add(moments[BACKWARD_LAYER], layer)
             elif setting.lora_rank:
                 whole = {"gathered layers": width * counts.total}

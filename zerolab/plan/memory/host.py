@@ -5,13 +5,24 @@ import functools
 from zerolab.lab.units import MIB
 from zerolab.models.shapes import Shape
 from zerolab.plan.memory.setting import Setting
-from zerolab.plan.memory.states import FP32_BYTES, MOMENTS_BYTES, Counts, ModelStates, Terms, share
+from zerolab.plan.memory.states import (
+    FP32_BYTES,
+    MOMENTS_BYTES,
+    Counts,
+    ModelStates,
+    Terms,
+    moments_bytes,
+    share,
+    stored,
+)
 
 # Measured: Python, torch and CUDA's libraries, before and after the first kernels are loaded.
 _STARTED_BYTES = 1100 * MIB
 _RUNNING_BYTES = 1780 * MIB
 # The same without CUDA: about 750 MiB, and room for the tokenizer and Ray's client.
 _CPU_PROCESS_BYTES = 900 * MIB
+# For each weight: on a CPU, bitsandbytes quantises by way of three copies in fp32.
+_QUANTIZING_BYTES = 13
 _EXPORT_FILE_BYTES = 512 * MIB
 
 
@@ -27,7 +38,7 @@ def offloaded(shape: Shape, setting: Setting, counts: Counts) -> Terms:
     if setting.optimizer_place != "none":
         (_optimizer_of_stage_3 if setting.stage == 3 else _optimizer)(buffers, setting, counts)
     if setting.parameter_place != "none":
-        _parameters(buffers, shape, setting, counts)
+        _parameters(buffers, stored(shape, setting), setting, counts)
     return buffers.terms
 
 
@@ -111,7 +122,10 @@ def starting_bytes(setting: Setting, counts: Counts, flattens_on_host: bool) -> 
 
 def loading_bytes(shape: Shape, setting: Setting) -> int:
     """Weights are read one tensor at a time: as stored, at worst in fp32, and converted."""
-    return (FP32_BYTES + setting.width_bytes) * shape.largest_tensor
+    read = (FP32_BYTES + setting.width_bytes) * shape.largest_tensor
+    if not (setting.quantization and setting.accelerator == "cpu"):
+        return read
+    return max(read, (setting.width_bytes + _QUANTIZING_BYTES) * shape.largest_linear_tensor)
 
 
 def saving_bytes(setting: Setting, counts: Counts) -> int:
@@ -129,7 +143,7 @@ def resuming_bytes(setting: Setting, counts: Counts, states: ModelStates) -> int
         return (FP32_BYTES + MOMENTS_BYTES) * max(counts.sub_groups)
     # Adam has no moments before its first step. On the host, those that were read become its own.
     on_host = setting.optimizer_place == "cpu" or setting.accelerator == "cpu"
-    return (FP32_BYTES + MOMENTS_BYTES * (not on_host)) * counts.shard
+    return int((FP32_BYTES + moments_bytes(setting) * (not on_host)) * counts.shard)
 
 
 def exporting_bytes(shape: Shape, setting: Setting) -> int:

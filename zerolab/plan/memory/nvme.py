@@ -12,6 +12,7 @@ from zerolab.plan.memory.states import (
     Counts,
     gathered_parameters,
     share,
+    stored,
 )
 
 # A smaller shard stays in RAM.
@@ -34,6 +35,7 @@ class NvmeBuffers:
 
 def nvme_buffers(shape: Shape, setting: Setting) -> NvmeBuffers:
     """Fewer are needed with a smaller `max_reuse_distance` and `max_live_parameters`."""
+    shape = stored(shape, setting)
     largest = share(shape.largest_tensor, setting.ranks)
     least = _SMALLEST_SWAPPED_BYTES // setting.width_bytes * setting.ranks
     held = shape.parameters if setting.lora_rank else gathered_parameters(shape, setting)

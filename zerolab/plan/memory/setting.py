@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from zerolab.lab.schema import Offload, Precision
+from zerolab.training.contract.settings import ROWS_PER_EXAMPLE, MethodName, Quantization
 
 Accelerator = Literal["gpu", "cpu"]
 Place = Literal["none", "cpu", "nvme"]
@@ -35,6 +36,14 @@ class Setting:
     """With `checkpointing`, how many. None means all."""
     lora_rank: int | None = None
     lora_dropout: bool = False
+    dora: bool = False
+    quantization: Quantization | None = None
+    nested_scales: bool = True
+    """Whether the scales of 4-bit weights are quantised too."""
+    spared_parameters: int = 0
+    """Those of linear layers that a model published in 4 bits has left wide."""
+    method: MethodName = "sft"
+    eight_bit_adam: bool = False
     fused_loss: bool = False
     """Liger's cross-entropy, with which the logits never exist whole."""
     fused_layers: bool = False
@@ -85,7 +94,11 @@ class Setting:
     @property
     def tokens(self) -> int:
         """In one forward pass of one rank."""
-        return self.micro_batch * self.sequence_length
+        return self.micro_batch * self.example_tokens
+
+    @property
+    def example_tokens(self) -> int:
+        return ROWS_PER_EXAMPLE[self.method] * self.sequence_length
 
     @property
     def has_flash(self) -> bool:

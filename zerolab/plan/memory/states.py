@@ -12,6 +12,9 @@ Terms = dict[str, int]
 FP32_BYTES = 4
 MOMENTS_BYTES = 8
 """Adam's two averages, in fp32."""
+_EIGHT_BIT_MOMENTS_BYTES = 2 * (1 + FP32_BYTES / 256)
+# training/model/nf4.py has the same figure.
+_NF4_BLOCK = 64
 
 
 @dataclass(frozen=True)
@@ -44,8 +47,26 @@ def share(count: int, ranks: int) -> int:
     return -(-count // ranks)
 
 
+def stored(shape: Shape, setting: Setting) -> Shape:
+    """With the tensors that DeepSpeed holds, splits and gathers."""
+    return shape.packed[setting.width_bytes] if setting.quantization else shape
+
+
+def scales_bytes(shape: Shape, setting: Setting) -> int:
+    """Of the 4-bit weights. Every rank keeps all of them on its device."""
+    blocks = sum(shape.linear_tensors) // _NF4_BLOCK if setting.quantization else 0
+    return blocks + blocks // 256 * FP32_BYTES if setting.nested_scales else blocks * FP32_BYTES
+
+
+def moments_bytes(setting: Setting) -> float:
+    """For each trained parameter."""
+    return _EIGHT_BIT_MOMENTS_BYTES if setting.eight_bit_adam else MOMENTS_BYTES
+
+
 def count(shape: Shape, setting: Setting) -> Counts:
     adapters = shape.lora_parameters(setting.lora_rank or 0)
+    adapters += (shape.lora_width - shape.lora_inputs) * setting.dora
+    spared = setting.spared_parameters - setting.spared_parameters // (2 * setting.width_bytes)
     rows = setting.token_rows * shape.hidden_size * (1 if shape.tied else 2)
     trained = (adapters or shape.language_parameters) + rows
     shard = share(trained, setting.ranks) if setting.stage else trained
@@ -56,7 +77,7 @@ def count(shape: Shape, setting: Setting) -> Counts:
     adapter = (setting.lora_rank or 0) * max(shape.mlp_size, shape.hidden_size)
     return Counts(
         # Under LoRA, the new rows are there frozen too.
-        total=shape.parameters + rows + (adapters and adapters + rows),
+        total=stored(shape, setting).parameters + spared + rows + (adapters and adapters + rows),
         trained=trained,
         shard=shard,
         largest_trained=adapter or shape.largest_tensor,
@@ -90,12 +111,13 @@ def states_of(counts: Counts, setting: Setting) -> ModelStates:
     return ModelStates(
         weights_bytes=width * (share(counts.total, setting.ranks) if stage == 3 else counts.total),
         gradients_bytes=gradient_bytes * (counts.shard if stage >= 2 else counts.trained),
-        optimizer_bytes=(FP32_BYTES * has_master + MOMENTS_BYTES) * counts.shard,
+        optimizer_bytes=int((FP32_BYTES * has_master + moments_bytes(setting)) * counts.shard),
     )
 
 
 def gathered_parameters(shape: Shape, setting: Setting) -> int:
     """How many stage 3 holds whole at one time."""
+    shape = stored(shape, setting)
     # Every module fetches one more bucket ahead, so even a small bucket soon fills
     # max_live_parameters. Apart from that, the end of the forward pass is kept for the way back.
     ahead = setting.max_live_parameters * (setting.prefetch_bucket_size > 0)

@@ -12,12 +12,13 @@ from zerolab.plan.memory.nvme import scratch_bytes
 from zerolab.plan.memory.setting import Setting
 from zerolab.plan.memory.states import (
     FP32_BYTES,
-    MOMENTS_BYTES,
     Counts,
     ModelStates,
     Terms,
     count,
+    moments_bytes,
     states_of,
+    stored,
 )
 
 # Measured on an H100, outside PyTorch's allocator. NCCL's is that of a group of one rank.
@@ -146,6 +147,7 @@ def estimate(shape: Shape, setting: Setting) -> Estimate:
         "resuming": between_steps + host.resuming_bytes(setting, counts, states),
         "exporting": between_steps + host.exporting_bytes(shape, setting),
     }
+    widened = counts.total + shape.parameters - stored(shape, setting).parameters
     nccl = _NCCL_HOST_BYTES * on_gpu
     is_in_ram = on_gpu and setting.optimizer_place == "cpu"
     return Estimate(
@@ -158,7 +160,7 @@ def estimate(shape: Shape, setting: Setting) -> Estimate:
         ranks=setting.ranks,
         nvme_bytes_per_rank=scratch_bytes(setting, counts),
         checkpoint_bytes=_checkpoint_bytes(setting, counts, states),
-        export_bytes=setting.width_bytes * (counts.total if setting.merges else counts.trained),
+        export_bytes=setting.width_bytes * (widened if setting.merges else counts.trained),
         kept_checkpoints=setting.kept_checkpoints,
         maps_tensors=maps_tensors,
     )
@@ -201,7 +203,7 @@ def _checkpoint_bytes(setting: Setting, counts: Counts, states: ModelStates) -> 
     """Frozen weights are left out. From stage 1 on, the others are saved only in fp32."""
     if not setting.stage:
         return setting.width_bytes * counts.trained + states.optimizer_bytes
-    return (FP32_BYTES + MOMENTS_BYTES) * counts.trained
+    return int((FP32_BYTES + moments_bytes(setting)) * counts.trained)
 
 
 def _without_zeros(terms: Terms) -> Terms:

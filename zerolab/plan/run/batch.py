@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from zerolab.lab.problems import RunPath, either
 from zerolab.lab.schema import Run
 from zerolab.plan.findings import Findings
+from zerolab.training.contract.settings import ROWS_PER_EXAMPLE
 
-ROWS_PER_WORKER = 8
+GLOBAL_BATCH = 32
 MICRO_BATCH_TOKENS = 2048
 """Where the memory of a card cannot be checked."""
 _LARGEST_MICRO_BATCH = 128
@@ -27,8 +28,8 @@ def plan_batch(
     path: RunPath, run: Run, workers: int, sequence_length: int, findings: Findings
 ) -> Batch | None:
     least = run.micro_batch or 1
-    total = run.global_batch or workers * least * max(1, ROWS_PER_WORKER // least)
     unit = workers * least
+    total = run.global_batch or unit * max(1, round(GLOBAL_BATCH / unit))
     if total % unit:
         below = total // unit * unit
         ways: list[object] = [size for size in (below, below + unit) if size]
@@ -49,7 +50,8 @@ def plan_batch(
         )
         return None
     rows = total // workers
-    micro_batch = run.micro_batch or _largest_divisor(rows, MICRO_BATCH_TOKENS // sequence_length)
+    most = MICRO_BATCH_TOKENS // (sequence_length * ROWS_PER_EXAMPLE[run.method])
+    micro_batch = run.micro_batch or _largest_divisor(rows, most)
     return Batch(workers, micro_batch, rows // micro_batch)
 
 

@@ -92,8 +92,6 @@ def _held_out_faults(run: Run) -> Iterator[_Fault]:
     elif run.eval_data and any(_overlap(path, run.eval_data, run) for path in data_paths(run.data)):
         fix = "name other rows, or set eval_fraction: 0.05 in its place"
         yield "eval_data", "has rows that are trained on", fix
-    if run.eval_steps and not (run.eval_data or run.eval_fraction):
-        yield "eval_steps", "no rows are held out", "set eval_fraction or eval_data too"
 
 
 def _template_faults(run: Run) -> Iterator[_Fault]:
@@ -118,6 +116,11 @@ def _file_fault(entry: DataEntry, run: Run) -> tuple[str, str] | None:
         usual = f"use a {either(DATA_SUFFIXES)} file, or a hub data set's owner/name"
         fix = next((fix for suffixes, fix in _CONVERSIONS.items() if suffix in suffixes), usual)
         return f"the name of {written} does not say that it is text, JSON, CSV or Parquet", fix
+    if suffix not in _WITH_KEYS and run.method != "sft":
+        return (
+            f"{written} is plain text, and {run.method} needs preferences",
+            "use JSON, CSV or Parquet",
+        )
     if suffix not in _WITH_KEYS and data_format not in (None, "text"):
         key = "format" if entry.format else "data_format"
         message = f"{written} is plain text, and {key} is {data_format}"

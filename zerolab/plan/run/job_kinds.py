@@ -10,13 +10,16 @@ from zerolab.plan.deepspeed import unsupported_by_loop
 from zerolab.plan.findings import Findings
 from zerolab.plan.run.data import check_data
 from zerolab.plan.run.model_checks import check_model
+from zerolab.plan.run.tuning import check_tuning
 from zerolab.training.contract.jobs import Code, Job, Script, Train
 
 
-def check_own_keys(path: RunPath, run: Run, model: Model, findings: Findings) -> None:
+def check_own_keys(path: RunPath, run: Run, written: Run, model: Model, findings: Findings) -> None:
+    """`run` has its defaults, and what its own DeepSpeed file sets."""
     if not run.script:
         check_model(path, run, model, findings)
         check_data(path, run, findings)
+        check_tuning(path, run, written, model, findings)
         for key in (key for key in ("args", "workdir", "pip", "launcher") if getattr(run, key)):
             findings.problem(path.key(key), "is for a script", "add `script:`, or remove it")
     elif not isinstance(run.data, str):

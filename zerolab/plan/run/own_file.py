@@ -91,7 +91,8 @@ def read_own_files(lab: Lab, stack: Stack, findings: Findings) -> dict[str, OwnF
     """By the run's name. One that cannot be read is left out."""
     files = {}
     for name, run in lab.runs.items():
-        path, written = stack.run_path(name).key("deepspeed_config"), run.deepspeed_config
+        place = stack.run_path(lab.written_name(name))
+        path, written = place.key("deepspeed_config"), run.deepspeed_config
         if not written:
             continue
         file = stack.local_path(written)
@@ -110,7 +111,7 @@ def read_own_files(lab: Lab, stack: Stack, findings: Findings) -> dict[str, OwnF
             try:
                 files[name] = OwnFile(written, read_deepspeed_file(file))
             except InvalidLabError as error:
-                findings.problems += _in_file(stack.run_path(name), written, error.problems)
+                findings.problems += _in_file(place, written, error.problems)
             except ZerolabError as error:
                 findings.problem(path, error.message, error.fix)
     return files

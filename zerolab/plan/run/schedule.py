@@ -16,12 +16,14 @@ def check_schedule(path: RunPath, run: Run, ds_config: dict[str, Any], findings:
     scheduler, file = ds_config.get("scheduler") or {}, run.deepspeed_config
     key, warmup, place = "warmup_steps", run.warmup_steps, ""
     if scheduler.get("type"):
-        for own, is_set in ("warmup_steps", run.warmup_steps), ("decay", run.decay != "constant"):
-            if is_set:
+        for own in "warmup_steps", "warmup_ratio", "decay":
+            if own in run.model_fields_set and getattr(run, own) not in (0, "constant"):
                 message = f"the scheduler in {file} sets the learning rate's course already"
                 findings.problem(path.key(own), message, "remove this key, or that scheduler")
         key, warmup = "deepspeed_config", _warmup_steps(scheduler)
         place = f" as scheduler.params.warmup_num_steps in {file}"
+    elif run.warmup_steps and run.warmup_ratio:
+        findings.problem(path.key("warmup_ratio"), "warmup_steps is set too", "keep one")
     if run.steps and warmup > run.steps and not run.script:
         findings.problem(
             path.key(key),
@@ -46,7 +48,8 @@ def describe_schedule(run: Train, ds_config: dict[str, Any]) -> tuple[float | No
         rate = next((params[key] for key in peaks if isinstance(params.get(key), float)), rate)
         return rate, name + f", with {warmup} steps of warm-up" * bool(warmup)
     course = "constant" if run.decay == "constant" else f"{run.decay} decay to 0"
-    return (
-        rate,
-        f"{run.warmup_steps} steps of warm-up, then {course}" if run.warmup_steps else course,
-    )
+    if warmup := run.warmup_of(run.steps or 0):
+        return rate, f"{warmup} step{'s' * (warmup > 1)} of warm-up, then {course}"
+    if run.warmup_ratio and not run.steps:
+        return rate, f"warm-up over {run.warmup_ratio * 100:g}% of the steps, then {course}"
+    return rate, course

@@ -7,6 +7,7 @@ from zerolab.lab.schema import Offload, Precision, Run
 from zerolab.models.model import Model
 from zerolab.plan.memory import Setting, nvme_buffers
 from zerolab.plan.run.batch import Batch
+from zerolab.plan.run.tuning import tuned
 from zerolab.training.contract.spec import SCRATCH_PATH
 
 # For a model whose config.json cannot be seen from here.
@@ -64,7 +65,10 @@ def run_config(zero: Zero, run: Run, batch: Batch, model: Model) -> dict[str, An
         setting = Setting.from_ds_config(
             config, ranks=batch.workers, sequence_length=1, lora_rank=rank
         )
-        buffers, block = nvme_buffers(model.shape, setting), config["zero_optimization"]
+        buffers, block = (
+            nvme_buffers(model.shape, tuned(setting, run, model)),
+            config["zero_optimization"],
+        )
         block["offload_optimizer"]["buffer_count"] = buffers.optimizer_buffer_count
         block["offload_param"]["buffer_size"] = buffers.buffer_size
         block["offload_param"]["buffer_count"] = buffers.buffer_count

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Collection, Iterator
 
 from zerolab.errors import ZerolabError
+from zerolab.jobs.backends.base import SAVE_S
 from zerolab.jobs.backends.cluster import maintenance
 from zerolab.jobs.backends.cluster.connect import open_files
 from zerolab.jobs.backends.cluster.queue import is_held
@@ -16,7 +17,6 @@ from zerolab.plan.published import NAMESPACE, PAUSES_ANNOTATION, USER_LABEL
 from zerolab.training.contract.folder import METRICS_FILE, PAUSE_FILE, PAUSED_FILE
 
 FINISH_S = 3600
-SAVE_S = 600
 _PODS_GONE_S = 180
 _POLL_S = 2
 

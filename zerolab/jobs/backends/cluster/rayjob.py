@@ -11,6 +11,7 @@ from zerolab.plan.cluster.queue import PRIORITY_LABEL, QUEUE_LABEL
 from zerolab.plan.cluster.resources import HEAD, SUBMITTER, Resources
 from zerolab.plan.cluster.runtime import Runtime, code_paths
 from zerolab.plan.run.pods import worker_pod
+from zerolab.training.contract import trackers
 from zerolab.training.contract.records import WorkerGroup
 from zerolab.training.contract.scratch import swaps
 from zerolab.training.contract.spec import MOUNT_PATH, SCRATCH_PATH, Contract
@@ -144,8 +145,14 @@ def _workers(contract: Contract, runtime: Runtime, group: WorkerGroup) -> Manife
 def _pod(contract: Contract, runtime: Runtime, size: Resources) -> Manifest:
     metadata = _metadata(contract)
     spec = training_pod(runtime, size, {**RAY_VARIABLES, "PYTHONPATH": _CODE})
-    token = {"name": published.HF_TOKEN_SECRET, "key": "token", "optional": True}
-    spec["containers"][0]["env"].append({"name": "HF_TOKEN", "valueFrom": {"secretKeyRef": token}})
+    secrets = {"HF_TOKEN": (published.HF_TOKEN_SECRET, "token")}
+    if contract.run.inputs.trackers:
+        secrets |= {
+            name: (published.TRACKERS_SECRET, key) for key, name in trackers.SECRETS.items()
+        }
+    for variable, (name, key) in secrets.items():
+        source = {"secretKeyRef": {"name": name, "key": key, "optional": True}}
+        spec["containers"][0]["env"].append({"name": variable, "valueFrom": source})
     own = {"configMap": {"name": metadata["name"]}}
     mount(spec, "contract", own, MOUNT_PATH)
     mount(spec, "contract", own, f"{HOME}/{NO_METADATA_FILE}", subPath=NO_METADATA_FILE)

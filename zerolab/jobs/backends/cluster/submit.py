@@ -2,7 +2,8 @@
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from kubernetes.utils import parse_quantity
 
@@ -13,6 +14,7 @@ from zerolab.jobs.backends.cluster.queue import is_active
 from zerolab.jobs.backends.cluster.rayjob import RAYJOBS, contract_map, job_path, ray_job
 from zerolab.jobs.backends.cluster.states import look, ref_of, remove_old_jobs
 from zerolab.jobs.storage import inputs
+from zerolab.jobs.storage.files import Files
 from zerolab.jobs.storage.transfer import Progress
 from zerolab.jobs.submissions import Ref, State, new_id
 from zerolab.kube import ApiError, Kube, is_ready, path_of
@@ -59,6 +61,23 @@ def submit_run(
     trial_of: str = "",
 ) -> Ref:
     """`trial_of` names the run of which this is only a timed variant."""
+
+    def place(files: Files) -> dict[str, Any]:
+        named = contract.run.inputs_as_written(trial_of, bool(resumes))
+        own = {"trial": bool(trial_of), "resumes": resumes.folder if resumes else None}
+        return inputs.place(files, stack, named, progress) | own
+
+    return submit_job(kube, stack.name, contract, limits, place)
+
+
+def submit_job(
+    kube: Kube,
+    lab_name: str,
+    contract: Contract,
+    limits: Limits,
+    place: Callable[[Files], dict[str, Any]],
+) -> Ref:
+    """`place` puts its inputs on the lab, and returns those fields of its `Submission`."""
     user, lab = whoami(kube), limits.lab
     queue = queue_of(lab, user) if lab.queue else None
     if away := maintenance.in_maintenance(kube):
@@ -74,20 +93,11 @@ def submit_run(
     if not queue or any(map(is_active, outside)):
         assert contract.run.pods
         _wait_for_quota(
-            kube, stack, job_total(contract.run.pods, contract.run.accelerator == "gpu")
+            kube, lab_name, job_total(contract.run.pods, contract.run.accelerator == "gpu")
         )
     with open_files(kube) as files:
-        named = contract.run.inputs.named(trial_of or contract.run.name, bool(resumes))
-        paths = inputs.place(files, stack, named, progress)
-        ref = Ref(contract.run.name, new_id())
-        submission = Submission(
-            id=ref.id,
-            folder=ref.folder,
-            user=user,
-            trial=bool(trial_of),
-            resumes=resumes.folder if resumes else None,
-            **paths,
-        )
+        paths, ref = place(files), Ref(contract.run.name, new_id())
+        submission = Submission(id=ref.id, folder=ref.folder, user=user, **paths)
         contract = contract.with_run(submission=submission)
         manifest = ray_job(contract, limits.runtime, queue)
         # So that a refusal leaves no folder.
@@ -152,7 +162,7 @@ def require_gpus(kube: Kube, needed: int) -> None:
         )
 
 
-def _wait_for_quota(kube: Kube, stack: Stack, needed: Resources) -> None:
+def _wait_for_quota(kube: Kube, lab_name: str, needed: Resources) -> None:
     """A job that got only some of its pods would hold them until its deadline."""
     deadline = time.monotonic() + _RELEASE_S
     while True:
@@ -176,6 +186,6 @@ def _wait_for_quota(kube: Kube, stack: Stack, needed: Resources) -> None:
             holder = f"{busy[0].run} {busy[0].id}" if busy else f"the pods in {NAMESPACE}"
             raise ZerolabError(
                 f"the quota has no room for this run now: {short[0]}",
-                f"wait for {holder}, or see `zerolab status {stack.name}` and `zerolab stop`",
+                f"wait for {holder}, or see `zerolab status {lab_name}` and `zerolab stop`",
             )
         time.sleep(POLL_S)

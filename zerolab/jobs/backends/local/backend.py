@@ -58,6 +58,9 @@ class LocalBackend(Backend):
             time.sleep(_POLL_S)
         return self.look(ref)
 
+    def ask_to_save(self, ref: Ref) -> bool:
+        return not self._is_copy_from_a_lab(ref) and super().ask_to_save(ref)
+
     def active(self) -> list[Ref]:
         return [ref for ref in self._all() if not self.look(ref).ended]
 

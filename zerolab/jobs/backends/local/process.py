@@ -9,6 +9,7 @@ import sys
 import tempfile
 from collections.abc import Generator
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -16,9 +17,24 @@ from zerolab.errors import UsageError
 from zerolab.jobs.backends.ray_settings import NO_METADATA_FILE, RAY_VARIABLES
 from zerolab.jobs.storage import inputs
 from zerolab.jobs.storage.files import LocalFiles
-from zerolab.jobs.submissions import RECENT_METRICS_BYTES, Ref, State, new_id, state_of, with_data
+from zerolab.jobs.submissions import (
+    RECENT_METRICS_BYTES,
+    Ref,
+    State,
+    has_unsaved_steps,
+    new_id,
+    state_of,
+    with_data,
+)
 from zerolab.lab.stack import Stack
-from zerolab.training.contract.folder import CONTRACT_FOLDER, METRICS_FILE, READY_FILE, RESULT_FILE
+from zerolab.training.contract import trackers
+from zerolab.training.contract.folder import (
+    CONTRACT_FOLDER,
+    METRICS_FILE,
+    PAUSE_FILE,
+    READY_FILE,
+    RESULT_FILE,
+)
 from zerolab.training.contract.records import Submission
 from zerolab.training.contract.results import Result
 from zerolab.training.contract.scratch import remove_after_ranks, swap_folder
@@ -27,6 +43,7 @@ from zerolab.training.contract.spec import Contract
 _POLL_S = 0.5
 _STOP_S = 20
 _RUNNING = ".running"
+_STOPPING = ".stopping"
 
 
 def has_ended(ref: Ref) -> bool:
@@ -58,16 +75,19 @@ def prepare(
     `trial_of` names the run of which this is only a timed variant.
     """
     require_extra("training")
+    named = contract.run.inputs_as_written(trial_of, bool(resumes))
+    for tracker in named.trackers:
+        if secret := trackers.missing_secret(tracker):
+            variable = trackers.SECRETS[secret]
+            raise UsageError(f"report_to: {tracker} needs {variable}", "set that variable")
+    own = {"trial": bool(trial_of), "resumes": resumes.folder if resumes else None}
+    return prepare_job(contract, root, inputs.find_here(stack, named, root) | own)
+
+
+def prepare_job(contract: Contract, root: Path, paths: dict[str, Any]) -> Ref:
+    """`paths` are fields of its `Submission`."""
     ref = Ref(contract.run.name, new_id(), str(root))
-    named = contract.run.inputs.named(trial_of or contract.run.name, bool(resumes))
-    paths = inputs.find_here(stack, named, root)
-    submission = Submission(
-        id=ref.id,
-        folder=ref.folder,
-        trial=bool(trial_of),
-        resumes=resumes.folder if resumes else None,
-        **paths,
-    )
+    submission = Submission(id=ref.id, folder=ref.folder, **paths)
     contract.with_run(submission=submission, pods=None).write(Path(ref.folder, CONTRACT_FOLDER))
     return ref
 
@@ -96,10 +116,13 @@ def run_here(ref: Ref) -> Generator[State, None, None]:
         outcome = Result(status="stopped")
         try:
             while not _ends_within(process, _POLL_S):
-                if not (state := state_here(ref)).ended:
-                    yield state
-                elif state.status == "stopped":  # by `zerolab stop --here`
+                if (state := state_here(ref)).status == "stopped":  # by `zerolab stop --here`
                     break
+                if state.ended:
+                    continue
+                yield state
+                if (folder / _STOPPING).exists() and not has_unsaved_steps(LocalFiles(), state):
+                    write_result(ref, outcome)
             error = f"the entrypoint ended with status {process.returncode}, and left no result"
             outcome = Result(status="failed", error=error)
         finally:
@@ -112,6 +135,16 @@ def run_here(ref: Ref) -> Generator[State, None, None]:
             if swap:
                 remove_after_ranks(swap, _STOP_S)
     yield state_here(ref)
+
+
+def stop_once_saved(ref: Ref) -> bool:
+    """Asks for that. Returns False if there is nothing to save, or if it was asked before."""
+    files = LocalFiles()
+    if Path(ref.folder, _STOPPING).exists() or not has_unsaved_steps(files, state_here(ref)):
+        return False
+    Path(ref.folder, _STOPPING).touch()
+    files.write(f"{ref.folder}/{PAUSE_FILE}", "")
+    return True
 
 
 def state_here(ref: Ref) -> State:

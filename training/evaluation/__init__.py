@@ -1,0 +1,1 @@
+"""`zerolab eval`: a run's export beside the model that it started from."""

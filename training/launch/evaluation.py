@@ -1,0 +1,38 @@
+"""Runs an evaluation: in its one worker pod, or on this computer without Ray."""
+
+import importlib.util
+from pathlib import Path
+
+from zerolab.training.contract.evaluation import LM_EVAL
+from zerolab.training.contract.folder import CONTRACT_FOLDER, PACKAGES_FOLDER
+from zerolab.training.contract.jobs import Evaluate
+from zerolab.training.contract.spec import Contract
+from zerolab.training.launch import packages
+from zerolab.training.launch.child import run_python
+
+_PIP_FIX = "--tasks needs a package index, or here lm-eval installed beside zerolab"
+
+
+def run(contract: Contract[Evaluate]) -> str:
+    """Returns why it failed, if it did."""
+    job, folder = contract.run, Path(contract.submission.folder)
+    variables = {"PYTHONUNBUFFERED": "1"}
+    if job.comparison.tasks and not importlib.util.find_spec("lm_eval"):
+        installed = packages.install((LM_EVAL,), folder / PACKAGES_FOLDER, folder, _PIP_FIX)
+        variables |= packages.in_front(installed)
+    arguments = ["-m", "zerolab.training.evaluation.compare", str(folder / CONTRACT_FOLDER)]
+    workdir = Path(job.comparison.task_folder or folder)
+    if not job.pods:
+        return _explained(run_python(arguments, workdir, variables))
+    import ray
+
+    from zerolab.training.launch.ray_cluster import connected, rank_threads
+
+    threads, gpus = rank_threads(contract) * job.workers, job.workers * (job.accelerator == "gpu")
+    with connected(contract):
+        task = ray.remote(run_python).options(num_cpus=threads, num_gpus=gpus, max_retries=0)
+        return _explained(ray.get(task.remote(arguments, workdir, variables)))
+
+
+def _explained(error: str) -> str:
+    return error.partition("RunError: ")[2] or (error and f"the evaluation {error}")

@@ -1,0 +1,1 @@
+"""Taking a model home: as a copy, for Ollama, or to the Hugging Face hub."""
