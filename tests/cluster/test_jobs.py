@@ -72,6 +72,7 @@ def test_a_model_on_shared_is_checked_at_submission(lab):
     assert "does not fit" in lab.zerolab("submit", "own.yaml", "--lab", "local", status=1).stderr
 
 
+@pytest.mark.before_long
 def test_a_hub_model_is_uploaded_and_learns(lab):
     report = lab.report("train", "local", "demo")
     losses = losses_in(fetch(lab, report["metrics_path"]))
@@ -86,6 +87,7 @@ def test_a_hub_model_is_uploaded_and_learns(lab):
 
 @pytest.mark.long
 def test_lora_trains_under_a_file_of_the_users_own(lab):
+    lab.zerolab("put", "local", "rows.jsonl", "--force")
     report = lab.report("train", "local", "adapters")
     assert (report["status"], report["steps"]) == ("succeeded", 6)
     adapter = json.loads(fetch(lab, beside(report, "adapter/adapter_config.json")).read_text())
@@ -199,3 +201,5 @@ class TestALongRun:
         again = lab.report("train", "local", stopped["submission"], "--attach", status=1)
         assert (stopped["status"], again["status"]) == ("stopped", "stopped")
         assert "step 1/" in lab.zerolab("logs", "local", "endless").stdout
+        saved = lab.report("checkpoints", "local", stopped["submission"])["checkpoints"]
+        assert max(each["step"] for each in saved) == again["steps"]
