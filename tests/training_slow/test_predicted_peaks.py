@@ -1,4 +1,4 @@
-"""The plan against the loop's resident memory on a CPU, where activations are most of it.
+"""The plan against the loop's resident memory on a CPU.
 
 `-s` prints the figures.
 """
@@ -54,31 +54,58 @@ def runs(tmp_path_factory):
             row_bytes = planned(work, family, 1).choice.best.estimate.host_terms["activations"]
             run = planned(work, family, rows := int(2.5 * GIB / row_bytes))
         texts = ((LETTERS * 20)[at % 52 :][: LENGTH - 1] for at in range(rows))
-        (data := work / f"{family}.jsonl").write_text(
-            "".join(f'{{"text": "{t}"}}\n' for t in texts)
-        )
-        paths = {"data_path": str(data), "model_path": str(work / family)}
-        submission = Submission(id=family, folder=str(work / "runs" / family), trial=True, **paths)
-        run.contract.with_run(submission=submission, pods=None).write(Path(submission.folder))
-        runs[family] = run.choice.best.estimate, Path(submission.folder)
+        runs[family] = run.choice.best.estimate, submitted(work, family, run, texts)
+    train_in_turn(*(folder for _, folder in runs.values()))
+    return runs
+
+
+def submitted(work, name, run, texts):
+    """As a trial, which neither saves nor exports."""
+    (data := work / f"{name}.jsonl").write_text("".join(f'{{"text": "{t}"}}\n' for t in texts))
+    paths = {"data_path": str(data), "model_path": str(work / name)}
+    submission = Submission(id=name, folder=str(work / "runs" / name), trial=True, **paths)
+    run.contract.with_run(submission=submission, pods=None).write(Path(submission.folder))
+    return Path(submission.folder)
+
+
+def train_in_turn(*folders):
     env = {**os.environ, **RAY_VARIABLES, "DS_ACCELERATOR": "cpu", "GLOO_SOCKET_IFNAME": "lo"}
     env |= {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
-    folders = [folder for _, folder in runs.values()]
     subprocess.run(
         [sys.executable, Path(__file__).with_name("peaks.py"), *folders], env=env, check=True
     )
-    return runs
+
+
+def assert_predicted(name, predicted, estimate, folder):
+    real = json.loads((folder / "memory.json").read_text())["ranks"][0]["host_bytes"]
+    required = estimate.host_required_bytes_per_rank
+    print(
+        f"\n{name}: real {real / GIB:.2f} GiB, predicted {predicted / GIB:.2f} "
+        f"({predicted / real - 1:+.1%}), required {required / GIB:.2f}"
+    )
+    assert predicted == pytest.approx(real, rel=0.1)
+    assert required >= real
 
 
 @pytest.mark.parametrize("family", CASES)
 def test_the_prediction_is_within_a_tenth_and_what_is_required_is_enough(runs, family):
     estimate, folder = runs[family]
-    real = json.loads((folder / "memory.json").read_text())["ranks"][0]["host_bytes"]
-    predicted, required = estimate.host_bytes_per_rank, estimate.host_required_bytes_per_rank
-    print(
-        f"\n{family}: real {real / GIB:.2f} GiB, predicted {predicted / GIB:.2f} "
-        f"({predicted / real - 1:+.1%}), required {required / GIB:.2f}"
-    )
-    assert estimate.host_terms["activations"] > predicted / 2
-    assert predicted == pytest.approx(real, rel=0.1)
-    assert required >= real
+    assert estimate.host_terms["activations"] > estimate.host_bytes_per_rank / 2
+    assert_predicted(family, estimate.host_bytes_per_rank, estimate, folder)
+
+
+@pytest.mark.parametrize("stage", [1, 3])
+def test_so_it_is_for_qlora_from_the_first_tensor_that_is_loaded(tmp_path, stage):
+    """The model would take 3.1 GiB unquantised, which is more than the whole peak."""
+    sizes = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 16}
+    sizes |= {"num_attention_heads": 16, "num_key_value_heads": 16, "head_dim": 128}
+    write_model(tmp_path / "wide", plain_model(tiny_config("llama", **sizes)).bfloat16())
+    run = {"model": "./wide", "data": "wide.jsonl", "sequence_length": 32, "steps": 2}
+    run |= {"global_batch": 1, "zero": {"stage": stage}, "workers": 1, "check_memory": False}
+    run |= {"quantization": "nf4", "gradient_checkpointing": True, **LORA}
+    run = plan_of(tmp_path, {"sandbox": {}, "runs": {"a": run}}).runs["a"]
+    train_in_turn(folder := submitted(tmp_path, "wide", run, [LETTERS[:31], LETTERS[1:32]]))
+    estimate = run.choice.best.estimate
+    predicted = max(estimate.host_bytes_per_rank, estimate.host_peaks["loading"])
+    print(estimate.host_terms, estimate.host_peaks)
+    assert_predicted(f"QLoRA at stage {stage}", predicted, estimate, folder)

@@ -234,7 +234,7 @@ def test_hpz_is_taken_between_hosts_where_the_cards_have_room():
 
 
 def test_only_half_of_the_layers_are_checkpointed_if_that_is_enough():
-    run = {"model": "8b", "lora": True, "sequence_length": 1536, "global_batch": 1}
+    run = {"model": "8b", "lora": True, "sequence_length": 1280, "global_batch": 1}
     spec = chosen(one_node("rtx-3090", 1, **run)).contract.run
     assert (spec.gradient_checkpointing, spec.checkpointed_layers) == (True, 16)
     spec = chosen(one_node("rtx-3090", 1, gradient_checkpointing=True, **run)).contract.run
