@@ -79,15 +79,18 @@ class Checkpoints:
             self._restore(engine, best)
 
     def _restore(self, engine: Any, found: Path) -> None:
-        contract, is_alike = self._contract, True
+        contract = self._contract
         own = found.parent == self._folder
         old = contract if own else Contract.read(found.parents[1] / CONTRACT_FOLDER).of_kind(Train)
         if (found / _DS_CONFIG).exists():
             old = Contract(old.run, json.loads((found / _DS_CONFIG).read_bytes()))
         elif tower_parameters(inside_peft(engine.module)):
-            is_alike = False
-            _require_resharding(engine, found)
-        _load(engine, found, None if is_alike and layout(old) == layout(contract) else old)
+            # 0.1.0 trained such a model with its towers, or as a class without them.
+            return _load(engine, found, old.run.workers)
+        # The state of stage 0 is not split, and that on NVMe may only be split as it was.
+        is_fixed = swap_restore.uses_nvme(engine) or not engine.zero_optimization_stage()
+        is_alike = is_fixed or layout(old) == layout(contract)
+        return _load(engine, found, None if is_alike else old.run.workers)
 
     def due(self, step: int) -> Due:
         if self._contract.submission.trial:
@@ -135,16 +138,6 @@ class Checkpoints:
             ) from None
 
 
-def _require_resharding(engine: Any, checkpoint: Path) -> None:
-    """Release 0.1.0 trained a multimodal model with its towers, or as a class without them, so its
-    state must be sorted out by name."""
-    if not engine.zero_optimization_stage() or swap_restore.uses_nvme(engine):
-        raise RunError(
-            f"{checkpoint} is of a multimodal model at stage 0 or with NVMe offload, and was saved "
-            "by release 0.1.0; finish the run with that release, or train without --resume"
-        )
-
-
 def _rebuilds_weights(engine: Any) -> bool:
     """Stages 1 and 2 would save the weights beside the optimizer's fp32 copy of them. They are one
     buffer, which rank 0 would copy whole to the host, and every rank would read back whole."""
@@ -171,15 +164,15 @@ def _write(engine: Any, folder: Path, step: int) -> Path:
     return draft
 
 
-def _load(engine: Any, checkpoint: Path, unlike: TrainContract | None) -> None:
-    """`unlike` is the contract that it was saved under, if that split the state otherwise."""
+def _load(engine: Any, checkpoint: Path, old_workers: int | None) -> None:
+    """With `old_workers`, the state is laid out otherwise, and is sorted out by name."""
     folder, tag = checkpoint.parent, checkpoint.name
     with _keeping_settings(engine):
-        if swap_restore.uses_nvme(engine):
-            loaded = swap_restore.load(engine, folder, tag)
-        elif unlike and engine.zero_optimization_stage():
-            resharding.load(engine, checkpoint, unlike.run.workers)
+        if old_workers:
+            resharding.load(engine, checkpoint, old_workers)
             loaded = True
+        elif swap_restore.uses_nvme(engine):
+            loaded = swap_restore.load(engine, folder, tag)
         else:
             # Not strict, for what `_write` leaves out. Frozen weights came from the model's files.
             loaded = engine.load_checkpoint(str(folder), tag=tag, load_module_strict=False)[0]

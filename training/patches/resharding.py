@@ -1,79 +1,50 @@
-"""Restores a checkpoint of stage 1, 2 or 3 on any number of ranks, at any of those stages.
+"""Restores a checkpoint by its parameters' names, so on any number of ranks and at another stage.
 
-Each rank maps the old shards and copies out the parts that are now its own. DeepSpeed's way, a
-universal checkpoint, writes the state twice more, knows only Adam and cannot change the stage.
-This reads its private layout, so it holds for the pinned release; tests compare with unbroken runs.
+Each rank copies out the parts that are now its own. DeepSpeed's way, a universal checkpoint, writes
+the state twice more, knows only Adam and cannot change the stage. This uses its private methods.
 """
 
-import math
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from zerolab.training.errors import RunError
+from zerolab.training.patches.saved_state import (
+    WEIGHTS,
+    Flats,
+    Piece,
+    SavedState,
+    even_pieces,
+    fp32_gradients_error,
+    is_flat,
+    joined_pieces,
+)
 
-_WEIGHTS = "fp32"
-
-Flats = dict[str, Any]
-"""A partition's fp32 weights, and its optimizer state under the optimizer's own keys."""
-
-
-@dataclass(frozen=True)
-class _Piece:
-    """Consecutive elements of one parameter, in one rank's flat partition."""
-
-    name: str
-    start: int
-    count: int
-    place: int
-    """Where they begin in the partition."""
+_Sources = dict[str, list[tuple[Piece, Flats]]]
 
 
 def load(engine: Any, checkpoint: Path, old_workers: int) -> None:
     """Every rank must call this. At stages 1 and 2, the caller then rebuilds the weights."""
-    zero = engine.optimizer
-    general = _mapped(min(checkpoint.glob("*model_states.pt")))
-    shards = [_shard(checkpoint, rank) for rank in range(old_workers)]
-    sharded = engine.zero_optimization_stage() == 3
-    if not sharded and not hasattr(zero, "single_partition_of_fp32_groups"):
-        raise _fp32_gradients()
-    old: dict[str, list[tuple[_Piece, Flats]]] = defaultdict(list)
-    for piece, flats in _saved_pieces(shards, general["param_shapes"]):
-        old[_in_language_model(piece.name)].append((piece, flats))
-    sample = next(iter(old.values()))[0][1]
+    saved, zero = SavedState(checkpoint, old_workers), engine.optimizer
+    sources: _Sources = defaultdict(list)
+    for piece, flats in saved.pieces():
+        sources[_in_language_model(piece.name)].append((piece, flats))
+    loaders = (_load_whole, _load_joined, _load_joined, _load_sharded)
+    loaders[engine.zero_optimization_stage()](engine, sources)
 
-    if sharded:
-        zero.checkpoint_event_prologue()
-    states = {}
-    for index, (master, pieces) in enumerate(_own_partitions(engine)):
-        states[index] = {
-            key: torch.zeros_like(master, device="cpu") if _is_flat(value) else _copy(value)
-            for key, value in sample.items()
-            if key != _WEIGHTS
-        }
-        for piece in pieces:
-            sources = old[_in_language_model(piece.name)]
-            _fill(piece, {**states[index], _WEIGHTS: master.data}, sources)
-        if sharded:
-            zero._reassign_or_swap_out_partitioned_parameters(index)
-    if sharded:
-        zero._set_fp32_optimizer_param_groups()
-    zero.optimizer.load_state_dict({**zero.optimizer.state_dict(), "state": states})
-    if sharded:
-        zero._clear_fp32_optimizer_param_groups()
-        zero.checkpoint_event_epilogue()
-
-    if engine.fp16_enabled() and shards[0]["dynamic_loss_scale"] == zero.dynamic_loss_scale:
-        zero.loss_scaler = shards[0]["loss_scaler"]
+    if engine.fp16_enabled() and not saved.shards:
+        scale = {**saved.general["optimizer"], "fp32_groups": []}
+        zero.load_state_dict(scale, load_optimizer_states=False)
+    elif engine.fp16_enabled() and saved.shards[0]["dynamic_loss_scale"] == zero.dynamic_loss_scale:
+        zero.loss_scaler = saved.shards[0]["loss_scaler"]
     for name in "global_steps", "global_samples", "skipped_steps":
-        setattr(engine, name, general[name])
+        setattr(engine, name, saved.general[name])
     for name, buffer in engine.module.named_buffers():
-        if name in general["module"]:
-            buffer.copy_(general["module"][name])
+        if name in saved.general["module"]:
+            buffer.copy_(saved.general["module"][name])
 
 
 def _in_language_model(name: str) -> str:
@@ -81,86 +52,81 @@ def _in_language_model(name: str) -> str:
     return name.replace("language_model.", "")
 
 
-def _mapped(file: Path) -> Any:
-    return torch.load(file, map_location="cpu", weights_only=False, mmap=True)
+def _load_whole(engine: Any, sources: _Sources) -> None:
+    optimizer = getattr(engine.optimizer, "optimizer", engine.optimizer)  # wrapped in 16 bits
+    trained = (weight for weight in engine.module.parameters() if weight.requires_grad)
+    states = []
+    for weight, master in zip(trained, optimizer.param_groups[0]["params"], strict=True):
+        whole = Piece(engine.param_names[weight], 0, master.numel(), 0)
+        states.append(_filled(master, [whole], sources))
+        weight.data.copy_(master.data)
+    _set_states(optimizer, dict(enumerate(states)))
 
 
-def _shard(checkpoint: Path, rank: int) -> Any:
-    if not (files := list(checkpoint.glob(f"*zero_pp_rank_{rank}_*optim_states.pt"))):
-        raise RunError(f"{checkpoint} lacks the shard of rank {rank}")
-    return _mapped(files[0])["optimizer_state_dict"]
+def _load_joined(engine: Any, sources: _Sources) -> None:
+    zero, states = engine.optimizer, {}
+    if not hasattr(zero, "single_partition_of_fp32_groups"):
+        raise fp32_gradients_error()
+    for index, master in enumerate(zero.single_partition_of_fp32_groups):
+        sizes = {engine.param_names[p]: p.numel() for p in zero.round_robin_bit16_groups[index]}
+        paddings = zero.round_robin_bit16_padding[index]
+        pieces = joined_pieces(sizes, paddings, engine.global_rank, master.numel())
+        states[index] = _filled(master, list(pieces), sources)
+    _set_states(zero.optimizer, states)
 
 
-def _fp32_gradients() -> RunError:
-    return RunError(
-        "stage 1 with data_types.grad_accum_dtype: fp32 resumes only with the workers and the "
-        "DeepSpeed settings that it was saved with; put them back"
-    )
+def _load_sharded(engine: Any, sources: _Sources) -> None:
+    """With NVMe offload, one sub-group is in memory at a time."""
+    zero, states, on_nvme = engine.optimizer, {}, {}
+    zero.checkpoint_event_prologue()
+    for index, (master, pieces) in enumerate(_sub_groups(engine)):
+        if is_swapped := zero._swappable_optimizer_subgroup(index):
+            zero._prepare_sub_group(index, set())
+        state = _filled(master, pieces, sources)
+        zero._reassign_or_swap_out_partitioned_parameters(index)
+        if is_swapped:
+            zero.optimizer.state[master] = on_nvme[master] = state
+            zero._release_sub_group(index, set())
+        else:
+            states[index] = state
+    zero._set_fp32_optimizer_param_groups()
+    _set_states(zero.optimizer, states)
+    zero.optimizer.state.update(on_nvme)
+    zero._clear_fp32_optimizer_param_groups()
+    zero.checkpoint_event_epilogue()
 
 
-def _is_flat(value: object) -> bool:
-    return isinstance(value, torch.Tensor) and value.dim() > 0
+def _sub_groups(engine: Any) -> Iterator[tuple[torch.Tensor, list[Piece]]]:
+    zero = engine.optimizer
+    for master, group in zip(zero.fp32_partitioned_groups_flat, zero.fp16_groups, strict=True):
+        sizes = {engine.param_names[parameter]: parameter.ds_numel for parameter in group}
+        yield master, list(even_pieces(sizes, engine.global_rank, engine.world_size))
+
+
+def _set_states(optimizer: Any, states: dict[int, Flats]) -> None:
+    optimizer.load_state_dict({**optimizer.state_dict(), "state": states})
+
+
+def _filled(master: torch.Tensor, pieces: list[Piece], sources: _Sources) -> Flats:
+    """Fills `master`, and returns its optimizer state."""
+    own = (sources.get(_in_language_model(piece.name), []) for piece in pieces)
+    _, sample = next(each[0] for each in (*own, *sources.values()) if each)
+    state = {
+        key: torch.zeros_like(master, device="cpu") if is_flat(value) else _copy(value)
+        for key, value in sample.items()
+        if key != WEIGHTS
+    }
+    targets = {key: state[key] for key in state if is_flat(sample[key])} | {WEIGHTS: master.data}
+    for piece in pieces:
+        _fill(piece, targets, sources.get(_in_language_model(piece.name), []))
+    return state
 
 
 def _copy(value: object) -> object:
     return value.clone() if isinstance(value, torch.Tensor) else value
 
 
-def _even_pieces(sizes: dict[str, int], rank: int, ranks: int) -> Iterator[_Piece]:
-    """Stage 3 splits every parameter evenly, and pads the last ranks' parts."""
-    place = 0
-    for name, size in sizes.items():
-        share = math.ceil(size / ranks)
-        yield _Piece(name, rank * share, max(0, min(share, size - rank * share)), place)
-        place += share
-
-
-def _joined_pieces(
-    sizes: dict[str, int], paddings: list[int], rank: int, partition_size: int
-) -> Iterator[_Piece]:
-    """Stages 1 and 2 put the parameters end to end, and split that. DeepSpeed's own record of the
-    pieces is wrong with round_robin_gradients, which changes their order."""
-    offset = -rank * partition_size
-    for (name, size), padding in zip(sizes.items(), paddings, strict=True):
-        start, end = max(offset, 0), min(offset + size, partition_size)
-        if start < end:
-            yield _Piece(name, start - offset, end - start, start)
-        offset += size + padding
-
-
-def _saved_pieces(shards: list[Any], shapes: list[Any]) -> Iterator[tuple[_Piece, Flats]]:
-    sizes = [{name: math.prod(shape) for name, shape in group.items()} for group in shapes]
-    for rank, shard in enumerate(shards):
-        if "fp32_flat_groups" in shard:
-            for index, weights in enumerate(shard["fp32_flat_groups"]):
-                state = shard["optimizer_state_dict"]["state"].get(index, {})
-                for piece in _even_pieces(sizes[index], rank, len(shards)):
-                    yield piece, {**state, _WEIGHTS: weights}
-            continue
-        if "zero_stage" not in shard:
-            raise _fp32_gradients()
-        for index, weights in enumerate(shard["single_partition_of_fp32_groups"]):
-            state = shard["base_optimizer_state"]["state"].get(index, {})
-            paddings = shard["param_alignment_paddings"][index]
-            size = weights.numel() + shard["group_paddings"][index]
-            for piece in _joined_pieces(sizes[index], paddings, rank, size):
-                yield piece, {**state, _WEIGHTS: weights}
-
-
-def _own_partitions(engine: Any) -> Iterator[tuple[torch.Tensor, list[_Piece]]]:
-    zero, names = engine.optimizer, engine.param_names
-    if engine.zero_optimization_stage() == 3:
-        for master, group in zip(zero.fp32_partitioned_groups_flat, zero.fp16_groups, strict=True):
-            sizes = {names[parameter]: parameter.ds_numel for parameter in group}
-            yield master, list(_even_pieces(sizes, engine.global_rank, engine.world_size))
-        return
-    for index, master in enumerate(zero.single_partition_of_fp32_groups):
-        sizes = {names[p]: p.numel() for p in zero.round_robin_bit16_groups[index]}
-        paddings = zero.round_robin_bit16_padding[index]
-        yield master, list(_joined_pieces(sizes, paddings, engine.global_rank, master.numel()))
-
-
-def _fill(piece: _Piece, targets: Flats, sources: list[tuple[_Piece, Flats]]) -> None:
+def _fill(piece: Piece, targets: Flats, sources: list[tuple[Piece, Flats]]) -> None:
     filled = 0
     for old, flats in sources:
         start = max(piece.start, old.start)
@@ -169,8 +135,7 @@ def _fill(piece: _Piece, targets: Flats, sources: list[tuple[_Piece, Flats]]) ->
             continue
         filled += count
         for key, target in targets.items():
-            if _is_flat(target):
-                source = flats[key].detach().narrow(0, old.place + start - old.start, count)
-                target.narrow(0, piece.place + start - piece.start, count).copy_(source)
+            source = flats[key].detach().narrow(0, old.place + start - old.start, count)
+            target.view(-1).narrow(0, piece.place + start - piece.start, count).copy_(source)
     if filled != piece.count:
         raise RunError(f"the checkpoint lacks all or part of {piece.name}; is it of another model?")

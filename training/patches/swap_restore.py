@@ -17,6 +17,10 @@ def uses_nvme(engine: Any) -> bool:
     return any(getattr(engine.optimizer, flag, False) for flag in flags)
 
 
+def swap_file(checkpoint: Path, rank: int, name: str) -> Path:
+    return checkpoint / "offloaded_tensors" / f"rank{dp_index_to_str(rank)}" / f"{name}.tensor.swp"
+
+
 def load(engine: Any, folder: Path, tag: str) -> bool:
     """Every rank must call this. Reads one sub-group of the swapped state at a time."""
     zero = engine.optimizer
@@ -39,8 +43,7 @@ def load(engine: Any, folder: Path, tag: str) -> bool:
     }
 
     def swapped(name: str, like: torch.Tensor) -> torch.Tensor:
-        rank = f"rank{dp_index_to_str(engine.global_rank)}"
-        path = folder / tag / "offloaded_tensors" / rank / f"{name}.tensor.swp"
+        path = swap_file(folder / tag, engine.global_rank, name)
         return torch.from_file(str(path), size=like.numel(), dtype=like.dtype)
 
     for index, master in enumerate(masters):
