@@ -18,6 +18,7 @@ ROWS = [LETTERS[3:23], LETTERS[30:41]]
 PROCESSOR = "preprocessor_config.json"
 _KEYS = {"data": "rows.jsonl", "global_batch": 2, "sequence_length": 24, "steps": 1}
 _KEYS |= {"learning_rate": 0.01, "gradient_clipping": 0}
+_RUNS = ("full", "lora", "qlora")
 _TOWERS = ("vis", "audio", "multi_modal_projector", "vqmodel", "image")
 
 
@@ -47,7 +48,7 @@ def _plain_step(model):
 
 
 def plan_runs(work, workers):
-    """Full tuning at stage 3, with checkpointing where the model has it, and LoRA at stage 2.
+    """Full tuning at stage 3, with checkpointing where the model has it, QLoRA likewise, and LoRA.
 
     Raises InvalidLabError if the model is refused.
     """
@@ -60,7 +61,8 @@ def plan_runs(work, workers):
     with tracing_here():
         shape = plan(any={})["any"].request.model.shape
         full = {"zero": {"stage": 3}, "gradient_checkpointing": shape.can_checkpoint}
-        runs = plan(full=full, lora={"zero": {"stage": 2}, "lora": {"rank": 2}})
+        lora = {"zero": {"stage": 2}, "lora": {"rank": 2}}
+        runs = plan(full=full, lora=lora, qlora=lora | full | {"quantization": "nf4"})
     for name, run in runs.items():
         paths = {"data_path": str(work / "rows.jsonl"), "model_path": str(work / "base")}
         submission = Submission(id=name, folder=str(work / name), **paths)
@@ -84,10 +86,12 @@ def assert_trained_and_whole(work):
     base, tensors = _load(work / "base"), load_file(work / "base/model.safetensors")
     before = _logits(base)
     loss, norm = _plain_step(base)
-    [full], [lora] = (lines_in(work / name / "metrics.jsonl") for name in ("full", "lora"))
+    [full], [lora], [qlora] = (lines_in(work / name / "metrics.jsonl") for name in _RUNS)
     assert [full["loss"], lora["loss"]] == pytest.approx([loss, loss], rel=1e-4)
     assert full["grad_norm"] == pytest.approx(norm, rel=2e-3)
-    for name in "full", "lora":
+    assert qlora["loss"] == pytest.approx(loss, rel=0.05)
+    assert qlora["grad_norm"] == pytest.approx(lora["grad_norm"], rel=0.5)
+    for name in _RUNS:
         exported = load_file(work / name / "model/model.safetensors")
         assert exported.keys() == tensors.keys()
         towers = [key for key in tensors if any(word in key for word in _TOWERS)]
@@ -96,8 +100,9 @@ def assert_trained_and_whole(work):
         tuned = _load(work / name / "model")
         assert type(tuned) is type(base)
         assert (_logits(tuned) - before).abs().max() > 1e-4
-    adapted = peft.PeftModel.from_pretrained(base, work / "lora/adapter")
-    torch.testing.assert_close(_logits(adapted), _logits(tuned), atol=2e-4, rtol=1e-3)
+        if name != "full":
+            adapted = peft.PeftModel.from_pretrained(_load(work / "base"), work / name / "adapter")
+            torch.testing.assert_close(_logits(adapted), _logits(tuned), atol=2e-4, rtol=1e-3)
 
 
 def fast_paths_of(shape):

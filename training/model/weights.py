@@ -18,7 +18,7 @@ from zerolab.training.model.architecture import tower_parameters
 from zerolab.training.model.base_files import Tensors
 from zerolab.training.model.nf4 import Nf4Linear
 from zerolab.training.patches.heap import return_freed_memory
-from zerolab.training.patches.weight_names import WithWholeShapes, loaded_as
+from zerolab.training.patches.weight_names import WithWholeShapes, converted, loaded_as
 
 SHARD_BYTES = 512 * 2**20
 _SINGLE = "model.safetensors"
@@ -52,18 +52,24 @@ class Layout:
         self.shapes: Shapes = {name: tensor.shape for name, tensor in base.items()}
         """Of the tensors that the export must have."""
         self._renamed: dict[str, list[str]] = defaultdict(list)
-        self._untouched = []
+        self._converted: dict[str, list[str]] = defaultdict(list)
+        """The other stored tensors of quantised layers, by the module that has those layers."""
+        self._untouched, self._state = [], state
         for name, (target, is_renamed) in loaded_as(model, base, state).items():
             if target not in state:  # a tower, or a part that transformers does not load
                 self._untouched.append(name)
             elif is_renamed:
                 self._renamed[first_names[id(state[target])]].append(name)
                 self.shapes[name] = shape_of(state[target])
+            elif target in self.quantized:
+                self._converted[_parent(target)].append(name)
 
     def in_base(self, name: str) -> torch.Tensor | None:
-        """A tensor as the base's files have it, unless they lack it or hold it within another."""
-        stored = self._renamed.get(name)
-        return self._base[stored[0]] if stored else None
+        """A quantised layer's weight as the base's files have it, unless they lack it."""
+        if stored := self._renamed.get(name):
+            return self._base[stored[0]]
+        parts = {each: self._base[each].read() for each in self._converted[_parent(name)]}
+        return converted(self._model, parts, self._state).get(name) if parts else None
 
     def write(self, whole: Callable[[str], torch.Tensor | None], folder: Path) -> None:
         """Every rank must call this. `whole` gives a tensor on the host, and None but on rank 0.
@@ -72,7 +78,7 @@ class Layout:
         """
         files = _Shards(folder)
         # A layer's attention or MLP stays together, since the base may join its matrices.
-        for _, group in itertools.groupby(self.trained, key=lambda name: name.split(".")[:-2]):
+        for _, group in itertools.groupby(self.trained, key=_parent):
             sizes = {name: self.trained[name] for name in group}
             files.make_room(sum(elements(tensor) * tensor.itemsize for tensor in sizes.values()))
             tensors = {name: tensor for name in sizes if (tensor := whole(name)) is not None}
@@ -94,6 +100,10 @@ class Layout:
                 WithWholeShapes(self._model), tensors
             ).items():
                 yield name, tensor.contiguous()
+
+
+def _parent(name: str) -> str:
+    return ".".join(name.split(".")[:-2])
 
 
 class _Shards:

@@ -15,6 +15,8 @@ from zerolab.training.kernels.adam_8bit import AdamW8bit
 @contextlib.contextmanager
 def undone(engine: Any) -> Iterator[None]:
     """The pass inside has the memory that later ones will have. Its loss must be zero."""
+    if engine.zero_optimization_stage() == 3:
+        _forget_earlier_passes(engine.optimizer)
     moments = _room_for_moments(engine)
     yield
     del moments
@@ -23,6 +25,14 @@ def undone(engine: Any) -> Iterator[None]:
         _skip_step(optimizer)
     optimizer.zero_grad()
     engine.zero_grad()
+
+
+def _forget_earlier_passes(zero: Any) -> None:
+    """A layer may read another's weight only in training, as in Gemma 3n. DeepSpeed notes that
+    when it finds the weight missing, so none may be left or prefetched from a pass in eval mode."""
+    if not (coordinator := zero.parameter_offload.get_param_coordinator()).is_invalid_trace():
+        coordinator._invalidate_trace()
+    zero.empty_partition_cache()
 
 
 def _room_for_moments(engine: Any) -> torch.Tensor | None:

@@ -61,6 +61,20 @@ class WithWholeShapes(wrapt.ObjectProxy):  # type: ignore[type-arg]
         )
 
 
+def converted(
+    model: Any, stored: dict[str, torch.Tensor], state: dict[str, Any]
+) -> dict[str, torch.Tensor]:
+    """What loading makes of tensors that it splits, joins or transposes, by `state`'s names."""
+
+    class WithState(WithWholeShapes):
+        def state_dict(self) -> dict[str, Any]:
+            return state
+
+    convert: Any = integration._apply_weight_conversions_to_state_dict
+    parts = convert(WithState(model), stored, get_model_conversion_mapping(model))
+    return {name: tensor for part in parts for name, tensor in part.items()}
+
+
 def converting_whole() -> AbstractContextManager[object]:
     """Around loading."""
     convert = integration._apply_weight_conversions_to_state_dict
