@@ -1,4 +1,5 @@
 import os
+import pickle
 import signal
 
 import pytest
@@ -20,6 +21,17 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=300
 )
 settings.load_profile("seeded")
+
+
+_PICKLER = {name: vars(pickle._Pickler)[name] for name in ("_batch_setitems", "save_dict")}
+
+
+@pytest.fixture(autouse=True)
+def plain_pickler():
+    """Pulumi wraps these anew for each dynamic resource, until pickling overflows the stack."""
+    yield
+    for name, method in _PICKLER.items():
+        setattr(pickle._Pickler, name, method)
 
 
 @pytest.fixture

@@ -97,7 +97,6 @@ def test_scores_that_are_kept_grow_with_the_square_of_the_length():
         (LLAMA_7B | {"rope_scaling": {"rope_type": "spiral"}}, "rope_type is 'spiral'"),
         (decoder(60, 2, 4, 4, 64, 100, "olmo2"), "olmo2 model"),  # heads of 15 values
         (LLAMA_7B | {"quantization_config": {"quant_method": "awq"}}, "for inference (awq)"),
-        (LLAMA_7B | {"quantization_config": {"load_in_4bit": True}}, "QLoRA"),
     ],
 )
 def test_a_model_that_cannot_be_trained_is_refused_by_name_and_can_be_parked(

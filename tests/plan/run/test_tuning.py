@@ -56,6 +56,7 @@ def test_a_model_published_in_4_bits_gets_qlora_and_no_full_tuning(tmp_path):
     assert 5 * GIB < run.choice.best.estimate.gpu_terms["weights"] < 5.3 * GIB
     [problem] = problems_of(tmp_path, example(model=model))
     assert "only QLoRA" in problem.message and "lora: true" in problem.fix
+    assert "`enabled: false`" in problem.fix
 
 
 def test_a_pair_takes_the_activations_of_two_rows_and_no_second_model(tmp_path):

@@ -204,7 +204,7 @@ def contract_of(work, name, case):
         name=name, model={"name": case.model, "kind": "folder"}, data="rows.jsonl", workers=2,
         accelerator="cpu", sequence_length=SETTINGS["sequence_length"], epochs=1,
         seed=SETTINGS["seed"], checkpoint_steps=3, pods=None, predicted=PREDICTED,
-        long_rows="cut", submission=submission, **{"steps": None} | case.run,
+        long_rows="cut", submission=submission, **{"steps": None, "decay": "constant"} | case.run,
     )  # fmt: skip
     config = {
         "train_micro_batch_size_per_gpu": 2,

@@ -56,6 +56,7 @@ def work(tmp_path_factory, two_ranks):
     (work / "rows.jsonl").write_text(as_lines(ROWS))
     usual = {"data": "rows.jsonl", "workers": 2, "global_batch": 8, "sequence_length": 64}
     usual |= {"steps": 30, "learning_rate": 0.02, "eval_fraction": 0.2}
+    usual |= {"warmup_steps": 0, "decay": "constant"}
     runs = {name: usual | keys for name, keys in RUNS.items()}
     for name, run in plan_of(work, {"kubeconfig": "k", "runs": runs}).runs.items():
         paths = {

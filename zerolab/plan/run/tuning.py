@@ -10,6 +10,7 @@ from zerolab.lab.schema import Run
 from zerolab.models.model import Model
 from zerolab.plan.findings import Findings
 from zerolab.plan.memory import Setting
+from zerolab.plan.run.model_checks import or_park
 
 _PREFERENCE_LEARNING_RATE = 1e-6
 _LORA_LEARNING_RATES = {True: 2e-4, False: 1e-5}
@@ -67,7 +68,7 @@ def _spared_parameters(model: Model, published: dict[str, Any]) -> int:
 def check_tuning(path: RunPath, run: Run, written: Run, model: Model, findings: Findings) -> None:
     faults = (*_method_faults(run), *_lora_faults(written, model), *_held_out_faults(run))
     for key, message, fix in faults:
-        findings.problem(path.key(key), message, fix)
+        findings.problem(path.key(key), message, fix + or_park(path) * (key == "model"))
     if run.method != "sft" and run.lora and run.lora.dropout:
         findings.notes.append(path.note(f"{run.method} trains without dropout, also LoRA's."))
     if run.quantization and model.shape and model.shape.experts_per_token:
