@@ -70,7 +70,7 @@ def resolve_models(
 
 def _model_of_run(run: Run, stack: Stack, lock: _LockFile) -> Model:
     if is_shared(run.model) and not run.revision:
-        return Model("config" if run.model.endswith(".json") else "folder")
+        return Model("config" if run.model.lower().endswith(".json") else "folder")
     if _is_path(run.model, stack.local_path):
         return _model_on_disk(run.model, run.revision, stack.local_path(run.model))
     key = f"{run.model}@{run.revision}" if run.revision else run.model
@@ -133,7 +133,7 @@ def with_profile(written: str, model: Model, profiles: Profiles, may_set_up: boo
 
 
 def _is_path(written: str, local_path: Callable[[str], Path]) -> bool:
-    if written.endswith(".json") or not _HUB_NAME.fullmatch(written):
+    if written.lower().endswith(".json") or not _HUB_NAME.fullmatch(written):
         return True
     return (local_path(written) / "config.json").is_file()
 
@@ -144,7 +144,7 @@ def _model_on_disk(written: str, revision: str | None, path: Path) -> Model:
         raise UsageError(f"{written} is a web address", f"use the hub name alone: {name}")
     if revision:
         raise UsageError(f"{written} is a path, which has no revisions", "remove `revision`")
-    file = path if written.endswith(".json") else path / "config.json"
+    file = path if written.lower().endswith(".json") else path / "config.json"
     try:
         with file.open("rb") as stream:
             return model_of_files(written, str(file), stream.read(MAX_CONFIG_BYTES), beside(file))
@@ -166,7 +166,7 @@ def model_of_files(written: str, file: str, text: bytes, read: Read) -> Model:
         raise UsageError(f"{file} is not JSON: {error}", "mend it, or copy it afresh") from None
     if not isinstance(config, dict) or "model_type" not in config:
         raise UsageError(f"{file} has no model_type", "use a Hugging Face model's config.json")
-    kind: Literal["config", "folder"] = "config" if written.endswith(".json") else "folder"
+    kind: Literal["config", "folder"] = "config" if written.lower().endswith(".json") else "folder"
     return Model(kind, None, config, read_tokenizer(read))
 
 
