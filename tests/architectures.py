@@ -110,3 +110,8 @@ def fast_paths_of(shape):
     found = shape.profile
     paths = ["packing"] * (not found or found.packs)
     return ", ".join(paths + ["sliced loss"] * (not found or found.sliced_loss)) or "none"
+
+
+def without_lora(log):
+    """Fused LoRA goes by the stage, and not by the model's profile."""
+    return log.replace(", fused LoRA", "").replace(": fused LoRA", ": none")

@@ -4,7 +4,13 @@ import re
 
 import pytest
 import torch
-from architectures import assert_trained_and_whole, fast_paths_of, plan_runs, write_base
+from architectures import (
+    assert_trained_and_whole,
+    fast_paths_of,
+    plan_runs,
+    without_lora,
+    write_base,
+)
 from tiny_models import CAUSAL_TYPES
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
@@ -52,6 +58,6 @@ def test_it_trains_and_exports_or_is_refused(family, train, tmp_path, capsys, re
     assert not plain_failure
     for folder in folders:
         train(folder)
-    used = set(re.findall("fast paths: (.*)", capsys.readouterr().out))
+    used = set(re.findall("fast paths: (.*)", without_lora(capsys.readouterr().out)))
     assert_trained_and_whole(tmp_path)
     assert used == {fast_paths_of(shape)}

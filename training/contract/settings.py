@@ -124,7 +124,7 @@ class TrainSettings(Section):
     packing: Flag = True
     """Puts a step's rows end to end, in place of padding them. The rows stay the same."""
     fused_kernels: Flag = True
-    """Uses Liger, varlen attention and DeepSpeed's CPU Adam where they pass their checks."""
+    """Uses Liger, varlen attention, fused LoRA and CPU Adam where they pass their checks."""
     steps: Count | None = None
     """The run's length, in place of `epochs`."""
     warmup_steps: Whole = 0

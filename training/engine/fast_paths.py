@@ -17,7 +17,7 @@ from zerolab.training.engine.objective import Objective, evaluating
 from zerolab.training.kernels import attention, losses
 from zerolab.training.kernels.checks import UnfitError, agree, is_close, passes_on_all_ranks
 from zerolab.training.model.architecture import sees_ahead
-from zerolab.training.patches import attention_kernels, liger
+from zerolab.training.patches import attention_kernels, fused_lora, liger
 
 _PROBE_TOKENS = 12
 # The probe's logits are made this large, so that a cap shows even on a model that is untrained.
@@ -40,11 +40,21 @@ def choose(engine: Any, run: Train) -> Objective:
     if run.packing and not passes_on_all_ranks(probe.packing, "rows are padded, not packed"):
         objective.set_packing(False)
     used = ["packing"] * objective.packs + ["sliced loss"] * bool(objective.sliced)
+    if run.fused_kernels and not engine.torch_autocast_enabled():
+        used += _fused_lora(engine.module, probe)
     if run.fused_kernels and has_gpu_kernels(engine.device):
         used += _gpu_paths(objective, probe)
     if torch.distributed.get_rank() == 0:
         print(f"fast paths: {', '.join(used) or 'none'}", flush=True)
     return objective
+
+
+def _fused_lora(model: Any, probe: "_Probe") -> Iterator[str]:
+    with contextlib.ExitStack() as undo:
+        fused_lora.install(layers := fused_lora.fusable_layers(model), undo)
+        if layers and passes_on_all_ranks(probe.whole_model, "the adapters run as PEFT's"):
+            undo.pop_all()
+            yield "fused LoRA"
 
 
 def _gpu_paths(objective: Objective, probe: "_Probe") -> Iterator[str]:

@@ -5,7 +5,13 @@ import re
 
 import pytest
 import torch
-from architectures import assert_trained_and_whole, fast_paths_of, plan_runs, write_base
+from architectures import (
+    assert_trained_and_whole,
+    fast_paths_of,
+    plan_runs,
+    without_lora,
+    write_base,
+)
 from safetensors.torch import load_file, save_file
 
 from zerolab.training.contract.spec import Contract
@@ -42,7 +48,8 @@ def changed(work, change):
 def test_it_trains_as_plain_transformers_does_and_exports_whole(trained, family):
     work, shapes, logs = trained
     assert_trained_and_whole(work / family)
-    used = set(re.findall("fast paths: (.*)", logs[SAMPLE.index(family)]))
+    used = set(re.findall("fast paths: (.*)", without_lora(logs[SAMPLE.index(family)])))
+    assert "fused LoRA" in logs[SAMPLE.index(family)]
     assert used == {fast_paths_of(shapes[family])}
 
 
