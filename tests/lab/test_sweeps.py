@@ -4,6 +4,7 @@ import pytest
 from labs import example, plan_of, problems_of
 
 from zerolab.plan.published import config_maps
+from zerolab.report.comparable import why_losses_differ
 
 RUN = "optimization-run"
 
@@ -26,7 +27,7 @@ def test_each_combination_is_planned_and_published(tmp_path, ranks):
 @pytest.mark.parametrize(
     ("keys", "path", "words"),
     [
-        ({"sweep": {"seed": [1, -1]}}, "sweep.seed", "is too small"),
+        ({"sweep": {"seed": [1, -1]}}, "sweep.seed", "-1 is too small"),
         ({"sweep": {"lr": [0.1, 0.2]}}, "sweep.lr", "did you mean learning_rate?"),
         ({"sweep": {"lora.rnk": [1, 2]}}, "sweep.lora.rnk", "did you mean rank?"),
         ({"sweep": {"seed": 3}}, "sweep", "has no list of values for seed"),
@@ -51,3 +52,17 @@ def test_a_combination_may_not_take_another_runs_name(tmp_path):
         "runs.a.sweep",
         "makes a run a-2, and there is one already",
     )
+
+
+@pytest.mark.parametrize(
+    ("sweep", "unlike"),
+    [
+        ({"learning_rate": [0.1, 0.2], "lora.rank": [4, 8]}, ""),
+        ({"learning_rate": [0.1, 0.2], "beta": [0.05, 0.5]}, "beta."),
+        ({"seed": [1, 2]}, "seed."),
+    ],
+)
+def test_losses_compare_only_if_they_measure_the_same(tmp_path, sweep, unlike):
+    lab = example(method="dpo", data="pairs.jsonl", eval_fraction=0.1, sweep=sweep)
+    runs = [run.training for run in plan_of(tmp_path, lab).runs.values()]
+    assert why_losses_differ(runs).rpartition(": ")[2] == unlike

@@ -23,6 +23,8 @@ CAUSES = "is an encoder-decoder model|reads text in both directions"
 CAUSES += "|cannot be known: a pass of text through this blt model"
 # xLSTM has no bf16 pass without its kernels, in plain transformers either.
 CAUSES += "|this xlstm model fails: expected m1 and m2 to have the same dtype"
+# ProphetNet fails on rows as long as its config allows, in plain transformers too.
+CAUSES += "|this prophetnet model fails: The size of tensor"
 
 
 @pytest.fixture(scope="module")

@@ -26,6 +26,7 @@ from zerolab.training.contract.values import (
     one_of,
     switch,
 )
+from zerolab.training.errors import BadValueError
 
 MethodName = Literal["sft", "dpo", "kto", "orpo"]
 Decay = Literal["constant", "linear", "cosine"]
@@ -39,6 +40,16 @@ _USUAL_PATIENCE = 3
 
 def _patience(value: object) -> object:
     return _USUAL_PATIENCE if (turned := switch(value)) == {} else turned
+
+
+def _own_method(value: object) -> object:
+    """These look like a misspelling of one of ours, and are not."""
+    if (word := str(value).strip().lower()) in ("lora", "qlora"):
+        fix = "remove it, and set `lora: true`, for QLoRA with `quantization: nf4`"
+        raise BadValueError(f"names the loss, and {word} goes with any", fix)
+    if word in ("grpo", "ppo", "ipo", "cpo", "simpo", "rloo"):
+        raise BadValueError(f"zerolab has no {word}", "use sft, dpo, kto or orpo, or a `script`")
+    return value
 
 
 def _unless_off(value: object) -> object:
@@ -74,7 +85,9 @@ class Lora(Section):
 
 
 class TrainSettings(Section):
-    method: Annotated[MethodName, one_of(*get_args(MethodName))] = "sft"
+    method: Annotated[MethodName, one_of(*get_args(MethodName)), BeforeValidator(_own_method)] = (
+        "sft"
+    )
     """Supervised fine-tuning, or one of three ways to learn from preferences."""
     beta: Annotated[Real, Field(gt=0, le=100)] = 0.1
     """For `dpo` and `kto`, how closely the model is held to the one that it started from. For

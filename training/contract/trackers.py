@@ -38,8 +38,8 @@ def _tracker(value: str) -> str:
     if re.fullmatch(r"https?://\S+", value):
         return value
     if (name := value.lower()) not in NEEDED:
-        fix = suggest(name, [*NEEDED, "an MLflow server's address"])
-        fix = "remove it: every run writes those files" if name == "tensorboard" else fix
+        fix = suggest(name, [*NEEDED, "an MLflow address like http://HOST:5000"])
+        fix = "remove it: every run writes a tensorboard/ folder" if name == "tensorboard" else fix
         raise BadValueError(f"{value} is not a tracker that zerolab sends to", fix)
     return name
 

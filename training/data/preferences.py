@@ -44,7 +44,8 @@ def preference_of(row: Fields, method: MethodName, given: DataFormat | None) -> 
         return _labelled(row, given)
     if missing := [side for side in _SIDES if side not in record]:
         hint = "; rows with a label are for method: kto" * ("label" in record)
-        raise BadRowError(f"{lacks(record, shown(missing[0]))}{hint}")
+        fix = "use method: sft, or name its answers, like columns: {chosen: good, rejected: bad}"
+        raise BadRowError(f"{lacks(record, shown(missing[0]), fix)}{hint}")
     row.read.update(_SIDES)
     if not any(key in record for key in (*_CONVERSATIONS, "prompt", "instruction")) and all(
         isinstance(record[side], str) and not turns_in(record[side]) for side in _SIDES

@@ -96,6 +96,6 @@ def truth_of(key: str, value: object) -> bool | None:
         return None
 
 
-def lacks(record: Record, wanted: str) -> BadRowError:
+def lacks(record: Record, wanted: str, fix: str = MAP_COLUMNS) -> BadRowError:
     keys = [str(key)[:40] for key in list(record)[:12]]
-    return BadRowError(f"has the keys {keys} but no {wanted}; {MAP_COLUMNS}")
+    return BadRowError(f"has the keys {keys} but no {wanted}; {fix}")

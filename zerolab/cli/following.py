@@ -143,8 +143,10 @@ def ways_on(state: "State", target: "Target") -> list[str]:
 
 def _success(state: "State") -> str:
     last, loss = state.last, state.held_out_loss
-    early = f" of {last['total_steps']}" * (last["step"] < last["total_steps"])
-    line = f"Succeeded after {last['step']}{early} steps, with loss {last['loss'] or 0:.4f}"
+    steps = "steps"
+    if last["step"] < last["total_steps"]:
+        steps = f"of {last['total_steps']} steps, by early stopping"
+    line = f"Succeeded after {last['step']} {steps}, with loss {last['loss'] or 0:.4f}"
     if loss is None:
         return f"{line}."
     before = f", from {state.held_out[0]:.4f}" if 0 in state.held_out else ""
@@ -206,8 +208,8 @@ def show(states: Iterable["State"], seen: "list[State] | None" = None) -> None:
                     name for name in ("margin", "accuracy") if metrics.get(name) is not None
                 ):
                     text += f"  {name} {metrics[name]:.2f}"
-                if state.held_out_loss is not None:
-                    text += f"  held-out {state.held_out_loss:.4f}"
+                if state.held_out:
+                    text += f"  held-out {state.held_out[max(state.held_out)]:.4f}"
                 text += f"  {last['tokens_per_s']:.0f} tokens/s"
                 if state.seconds_left is not None:
                     left = duration(state.seconds_left)

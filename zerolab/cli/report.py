@@ -100,4 +100,6 @@ def _compare(
     for name, values in differences.items():
         rows.add_row(name, *(printable(value or "-") for value in values))
     print_table(rows)
+    if caveat := comparison.caveat(runs):
+        out.print(caveat)
     out.print(f"Report: {file}")

@@ -86,7 +86,7 @@ def _print_submissions(states: "list[tuple[State, str]]") -> None:
             "queued" if state.queued else state.status,
             f"{last['step']}/{last['total_steps']}" if last else "-",
             loss_text(last),
-            loss_text({"loss": state.held_out_loss}),
+            _held_out(state),
             user,
             "" if state.queued else (state.message or left).partition("\n")[0],
         )
@@ -102,3 +102,8 @@ def _print_queue(queue: "list[Entry]") -> None:
             place, entry.user or "-", entry.job, str(entry.gpus), entry.priority, entry.why
         )
     print_table(rows)
+
+
+def _held_out(state: "State") -> str:
+    is_earlier = state.exported_step not in (None, state.last.get("step"))
+    return loss_text({"loss": state.held_out_loss}) + f" at {state.exported_step}" * is_earlier

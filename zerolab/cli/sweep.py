@@ -62,6 +62,8 @@ def _to_start(
 def _conclude(
     runs: "list[PlannedRun]", states: "dict[str, State]", detach: bool, as_json: bool
 ) -> NoReturn:
+    from zerolab.report.comparable import why_losses_differ
+
     sweeps = {planned.name: planned.run.contract.run.sweep for planned in runs}
     states = {name: states[name] for name in sweeps if name in states}
     statuses = {state.status for state in states.values()}
@@ -73,7 +75,9 @@ def _conclude(
         for name, state in states.items()
         if state.status == "succeeded" and state.held_out_loss is not None
     }
-    best = min(losses, key=losses.__getitem__, default=None)
+    trained = [planned.run.training for planned in runs if planned.name in losses]
+    caveat = why_losses_differ(trained)
+    best = None if caveat else min(losses, key=losses.__getitem__, default=None)
     if as_json:
         each = [{**s.as_json(), "sweep": (c := sweeps[n]) and c.values} for n, s in states.items()]
         print_json({"status": status, "run": runs[0].target.run, "runs": each, "best": best})
@@ -86,6 +90,8 @@ def _conclude(
                 name, str(sweeps[name]), state.status, loss_text(state.last), held_out, remark
             )
         print_table(rows)
+        if caveat:
+            out.print(caveat)
         out.print(f"`zerolab report` on {runs[0].target.run} draws them together.")
     if status in ("running", "starting"):
         raise typer.Exit(0 if detach else DETACHED)

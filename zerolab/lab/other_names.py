@@ -10,7 +10,7 @@ _NAMES = {
     "data_subset": "dataset_config",
     "eval_data": "test_datasets eval_dataset validation_file",
     "eval_fraction": "val_set_size val_size test_size",
-    "eval_steps": "evals_per_epoch eval_strategy evaluation_strategy",
+    "eval_steps": "eval_strategy evaluation_strategy",
     "method": "rl",
     "beta": "rl_beta dpo_beta pref_beta orpo_alpha",
     "undesirable_weight": "kto_undesirable_weight kto_desirable_weight desirable_weight "
@@ -21,7 +21,7 @@ _NAMES = {
     "gradient_clipping": "max_grad_norm",
     "epochs": "num_epochs num_train_epochs n_epochs",
     "steps": "max_steps",
-    "global_batch": "batch_size train_batch_size global_batch_size gradient_accumulation_steps",
+    "global_batch": "batch_size train_batch_size global_batch_size",
     "micro_batch": "micro_batch_size per_device_train_batch_size",
     "sequence_length": "sequence_len max_length max_seq_length seq_len cutoff_len block_size",
     "long_rows": "excess_length_strategy truncation_mode",
@@ -31,11 +31,11 @@ _NAMES = {
     "precision": "torch_dtype dtype mixed_precision",
     "precision: bf16": "bf16 bfloat16",
     "precision: fp16": "fp16 float16",
-    "quantization: nf4": "load_in_4bit load_in_8bit quantization_bit qlora quantisation bits",
+    "quantization: nf4": "quantization_bit qlora quantisation bits",
     "deepspeed_config": "deepspeed",
     "gradient_checkpointing": "checkpointing activation_checkpointing",
     "fused_kernels": "use_liger_kernel enable_liger_kernel flash_attention flash_attn",
-    "checkpoint_steps": "save_steps saves_per_epoch save_strategy",
+    "checkpoint_steps": "save_steps save_strategy",
     "keep_checkpoints": "save_total_limit",
     "keep_best": "load_best_model_at_end metric_for_best_model",
     "early_stopping": "early_stopping_patience early_stopping_steps",
@@ -63,13 +63,20 @@ _NAMES = {
     "nodes": "node",
     "users": "members",
 }
-# Those that a run has no key for.
+# Those that a run has no key for, or whose value cannot be copied.
 _OTHERWISE = {
     "output_dir": "remove it: results go under runs/, and `zerolab export` copies a model",
     "resume_from_checkpoint": "remove it, and train with --resume",
     "hub_model_id": "remove it, and use `zerolab export --push`",
     "push_to_hub": "remove it, and use `zerolab export --push`",
     "train_on_inputs": "remove it: only answers are learned, and all of a `text` row",
+    "gradient_accumulation_steps": "set global_batch to this x the micro-batch x the GPUs",
+    "evals_per_epoch": "set eval_steps, which is the steps between two evaluations",
+    "saves_per_epoch": "set checkpoint_steps, which is the steps between two checkpoints",
+    "load_in_4bit": "remove it, and if it is true set quantization: nf4",
+    "load_in_8bit": "remove it: the base is unquantised, or with quantization: nf4 in 4 bits",
+    "model_type": "remove it: the model's config says that",
+    "tokenizer_type": "remove it: the model's files say that",
     "logging_steps": "remove it: every step is recorded",
 }
 

@@ -175,6 +175,8 @@ def _problem(error: ErrorDetails, document: Document, show: Callable[[KeyPath], 
         line = document.line((*ROOT, *path[:2]))
         return Problem(show(path[:2]), message, "indent it under its entry's name", line)
     spelling = document.spellings.get((*ROOT, *path))
+    if "sweep" in path and isinstance(error["input"], str | int | float):  # one of a list's values
+        spelling = str(error["input"])
     message, fix = _explain(error, path, spelling)
     return Problem(show(path), message, fix, document.line((*ROOT, *path)))
 

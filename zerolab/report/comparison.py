@@ -9,11 +9,10 @@ from typing import Any
 from zerolab.jobs.history import History, Span
 from zerolab.jobs.submissions import State
 from zerolab.report.charts import COLOURS, WIDE, Curve, Point, chart
+from zerolab.report.comparable import why_losses_differ
 from zerolab.report.page import summary, template
 from zerolab.report.settings import settings
-
-# A loss means something else where one of these differs.
-_DECIDE_THE_LOSS = ("Method", "Data", "Held out", "Chat template")
+from zerolab.training.contract.jobs import Train
 
 
 @dataclass(frozen=True)
@@ -55,6 +54,11 @@ def differences(runs: Sequence[Compared]) -> dict[str, list[str | None]]:
     return {name: found for name, found in values.items() if len(set(found)) > 1}
 
 
+def caveat(runs: Sequence[Compared]) -> str:
+    jobs = (contract.run for run in runs if (contract := run.history.contract))
+    return why_losses_differ([job for job in jobs if isinstance(job, Train)])
+
+
 def render(runs: Sequence[Compared]) -> str:
     def curves(pick: Callable[[Span], float | None]) -> list[Curve]:
         def points(spans: list[Span]) -> list[Point]:
@@ -69,8 +73,7 @@ def render(runs: Sequence[Compared]) -> str:
     training = curves(lambda span: span.loss.mean if span.loss else None)
     differing = differences(runs)
     notes = [f"{run.label}: {note}" for run in runs for note in run.history.unreadable]
-    if causes := [name.lower() for name in _DECIDE_THE_LOSS if name in differing]:
-        notes.append(f"Their losses may not compare, since these differ: {', '.join(causes)}.")
+    notes += filter(None, [caveat(runs)])
     return template("comparison.html").render(
         runs=runs,
         notes=notes,

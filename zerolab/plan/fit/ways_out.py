@@ -61,6 +61,8 @@ def refusal(path: RunPath, run: RunPlan, hardware: Hardware, plan: Planner) -> P
     if unloaded and best.fits_card and not any(each.fits_card for each in unloaded):
         least = min(unloaded, key=lambda candidate: candidate.estimate.gpu_required_bytes)
         lines.append(f"without offload, even {least} needs {least.uses['gpu']}")
+    if run.training.quantization and (shape := run.request.model.shape) and shape.experts_per_token:
+        lines.append("its experts are not quantised")
     ways = [str(way) for way in _Search(path, run, hardware, plan).ways()]
     ways = ways or [_SMALLER]
     parking = "park the run with `enabled: false`, or " * path.in_lab_file
