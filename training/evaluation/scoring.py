@@ -11,6 +11,7 @@ import transformers
 from zerolab.training.contract.evaluation import ANSWERED_AT_ONCE
 from zerolab.training.data.groups import Group
 from zerolab.training.data.token_files import Row
+from zerolab.training.model.architecture import position_limit
 
 # An answer may run to twice the expected one's tokens, and this many more.
 _SPARE_TOKENS = 32
@@ -68,7 +69,7 @@ def answers(model: Any, questions: Sequence[Question], stops: list[int]) -> Iter
 
 
 def _answered(model: Any, questions: Sequence[Question], stops: list[int]) -> list[list[int]]:
-    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None) or np.inf
+    limit = position_limit(model.config) or np.inf
     width = max(len(question.prompt) for question in questions)
     budgets = [
         len(q.expected) * (2 - q.is_text) + _SPARE_TOKENS * (not q.is_text) for q in questions

@@ -52,10 +52,11 @@ def _prepare(contract: TrainContract) -> tuple[Path, Path]:
     from transformers import AutoConfig
 
     from zerolab.training.data import preparation
+    from zerolab.training.model.architecture import position_limit
 
     run, source = contract.run, download.model_folder(contract.run.model, contract.submission)
     config = AutoConfig.from_pretrained(source)
-    limit = getattr(config.get_text_config(), "max_position_embeddings", None)
+    limit = position_limit(config)
     if limit and run.sequence_length > limit:
         raise RunError(
             f"{run.model.name} takes {limit} tokens; set sequence_length to at most that"

@@ -33,6 +33,13 @@ def config_for(kind: Any, config: Any) -> Any:
     return text if kind.config_class is type(text) else config
 
 
+def position_limit(config: Any) -> int | None:
+    """The longest row that the model takes, if it says."""
+    text = config.get_text_config()
+    limit = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)
+    return limit if isinstance(limit, int) and limit > 1 else None
+
+
 def _require_causal(config: Any) -> None:
     family, text = config.model_type, config.get_text_config()
     if config.is_encoder_decoder or text.is_encoder_decoder:

@@ -114,7 +114,8 @@ def trace_pass(objective: Objective, kinds: dict[str, list[str]], length: int) -
             for name in names:
                 count = functools.partial(layers.count, name)
                 hooks.enter_context(model.get_submodule(name).register_forward_pre_hook(count))
-        for part in {model.base_model, model.get_decoder().base_model} - {model}:
+        decoder = model.get_decoder()  # in ModernBERT, that is the head
+        for part in {model.base_model, getattr(decoder, "base_model", model)} - {model}:
             hooks.enter_context(part.register_forward_hook(lambda *_: ledger.recent.clear()))
         if objective.sliced:
             output = model.base_model(**inputs)[0]

@@ -99,8 +99,7 @@ def _leaves(config: Mapping[str, Any], path: str = "") -> Iterator[tuple[str, An
 
 
 def _trace(config: Any, kinds: Kinds, shape: Shape) -> Profile:
-    limit = getattr(config.get_text_config(), "max_position_embeddings", None)
-    limit = limit if isinstance(limit, int) and limit > 1 else _LENGTHS[-1] + 1
+    limit = architecture.position_limit(config) or _LENGTHS[-1] + 1
     lengths = [length for length in _LENGTHS if length < limit]
     lengths = lengths if lengths[1:] else [max(2, limit // 2 - 1), limit - 1]
     traces, paths = {}, None
