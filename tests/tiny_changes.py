@@ -35,6 +35,7 @@ CHANGES = {
     "gemma4": {"text_config": _SHARED_KEYS},
     "gemma4_text": _SHARED_KEYS,
     "granitemoehybrid": _MAMBA_HEADS,
+    "hrm_text": {"num_layers_per_stack": 1, "num_hidden_layers": 8},
     "kolibri1_1": {"index_layers": [3], "kv_source_layers": [0, 1, 2, 3]},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "mamba2": {"num_heads": 8},

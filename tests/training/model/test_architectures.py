@@ -36,7 +36,7 @@ def trained(tmp_path_factory, two_ranks):
     model = contract.run.model.model_copy(update={"revision": REVISION})
     contract.with_run(model=model).write(work / "extra/lora")
     two_ranks(work, folders)
-    return work, shapes, re.split("case lora\n", (work / "rank0.log").read_text())[1:]
+    return work, shapes, re.split("case qlora\n", (work / "rank0.log").read_text())[1:]
 
 
 def changed(work, change):
@@ -66,4 +66,4 @@ def test_an_adapter_names_its_base_and_the_commit(trained):
 
 
 def test_a_base_that_lacks_a_tensor_is_not_trained_with_a_random_one(trained):
-    assert len(re.findall("refused: .* lacks 1 .* such as lm_head.weight", trained[2][-1])) == 2
+    assert len(re.findall("refused: .* lacks 1 .* such as lm_head.weight", trained[2][-1])) == 3
