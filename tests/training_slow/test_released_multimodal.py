@@ -19,7 +19,8 @@ CASES = {
     "stage-0-bf16": ("qwen3_5", {"zero": {"stage": 0}, "precision": "bf16", **LORA}),
     "nvme": ("gemma3", {"deepspeed_config": "nvme.json", "workers": 1, "precision": "fp32"}),
 }
-NVME = {"stage": 3, "sub_group_size": 400_000, "offload_optimizer": {"device": "nvme"}}
+SWAPPED = {"device": "nvme", "nvme_path": "/scratch"}
+NVME = {"stage": 3, "sub_group_size": 400_000, "offload_optimizer": SWAPPED}
 
 
 @pytest.mark.parametrize("case", CASES)
