@@ -40,7 +40,7 @@ def choose(engine: Any, run: Train) -> Objective:
     if run.packing and not passes_on_all_ranks(probe.packing, "rows are padded, not packed"):
         objective.set_packing(False)
     used = ["packing"] * objective.packs + ["sliced loss"] * bool(objective.sliced)
-    if run.fused_kernels and not engine.torch_autocast_enabled():
+    if run.lora and run.fused_kernels and not engine.torch_autocast_enabled():
         used += _fused_lora(engine.module, probe)
     if run.fused_kernels and has_gpu_kernels(engine.device):
         used += _gpu_paths(objective, probe)
