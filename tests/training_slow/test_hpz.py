@@ -17,9 +17,11 @@ def test_it_trains_and_resumes_as_stage_3_does_without_it(tmp_path):
         keys = {"workers": 4, "micro_batch": 1, "deepspeed_config": f"{name}.json"}
         runs.add(f"{name}-lora", lora={"rank": 2}, gradient_checkpointing=True, **keys)
     keys["deepspeed_config"] = "hpz.json"
-    runs.add("full-killed", **keys)
-    runs.add("full", "full-killed", **keys)
     runs.train(4)
+    # DeepSpeed makes the groups only once in a process.
+    for names in ("full-killed",), ("full", "full-killed"):
+        runs.add(*names, **keys)
+        runs.train(4)
 
     def losses(name):
         return losses_in(tmp_path / name / "metrics.jsonl")
