@@ -2,6 +2,7 @@
 
 import math
 
+from zerolab.training.contract.checkpoint_files import best_step
 from zerolab.training.contract.jobs import Train
 
 _EVALUATIONS = 10
@@ -26,9 +27,10 @@ class Selection:
     @property
     def is_exhausted(self) -> bool:
         """Whether `early_stopping` ends the run."""
-        worse = sum(step > self._best for step in self._losses)
+        best = self._best
+        worse = sum(step > best for step in self._losses)
         return worse >= (self._run.early_stopping or math.inf)
 
     @property
     def _best(self) -> int:
-        return min(sorted(self._losses), key=self._losses.__getitem__, default=0)
+        return best_step(self._losses, self._losses) or 0

@@ -4,12 +4,13 @@ from typing import Annotated
 
 import typer
 
-from zerolab.cli.export import StepOption, SubmissionArgument, exported
+from zerolab.cli.export import StepOption, exported
 from zerolab.cli.following import follow_to_end, require_success
 from zerolab.cli.output import (
     HereOption,
     JsonOption,
     RunsFolderOption,
+    SubmissionArgument,
     TargetArgument,
     err,
     out,

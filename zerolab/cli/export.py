@@ -10,6 +10,7 @@ from zerolab.cli.output import (
     HereOption,
     JsonOption,
     RunsFolderOption,
+    SubmissionArgument,
     TargetArgument,
     err,
     out,
@@ -22,9 +23,6 @@ if TYPE_CHECKING:
     from zerolab.jobs.submissions import State
     from zerolab.jobs.target import Target
 
-SubmissionArgument = Annotated[
-    str | None, typer.Argument(metavar="RUN", help="A run's name or a submission's id.")
-]
 StepOption = Annotated[
     int | None,
     typer.Option(

@@ -38,6 +38,9 @@ TargetArgument = Annotated[
 RunArgument = Annotated[
     str | None, typer.Argument(metavar="RUN", help="A run of the lab file, or a run file.")
 ]
+SubmissionArgument = Annotated[
+    str | None, typer.Argument(metavar="RUN", help="A run's name or a submission's id.")
+]
 HereOption = Annotated[bool, typer.Option("--here", help="On this computer, with no lab.")]
 RunsFolderOption = Annotated[
     Path | None,

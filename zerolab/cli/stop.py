@@ -9,6 +9,7 @@ from zerolab.cli.output import (
     HereOption,
     JsonOption,
     RunsFolderOption,
+    SubmissionArgument,
     TargetArgument,
     err,
     out,
@@ -18,9 +19,7 @@ from zerolab.cli.output import (
 
 def stop(
     stack: TargetArgument = None,
-    which: Annotated[
-        str | None, typer.Argument(metavar="RUN", help="A run's name or a submission's id.")
-    ] = None,
+    which: SubmissionArgument = None,
     now: Annotated[bool, typer.Option("--now", help="Do not wait for a checkpoint.")] = False,
     here: HereOption = False,
     output: RunsFolderOption = None,

@@ -372,12 +372,10 @@ class Run(TrainSettings):
         return self._combination
 
     def as_combination(self, of: str, paths: Iterable[str]) -> Self:
-        def value_at(path: str) -> object:
-            keys, (*sections, last) = self.model_dump(mode="json", by_alias=True), path.split(".")
-            return functools.reduce(operator.getitem, sections, keys)[last]
-
+        keys = self.model_dump(mode="json", by_alias=True)
+        values = {path: functools.reduce(operator.getitem, path.split("."), keys) for path in paths}
         run = self.model_copy()
-        run._combination = Combination(of=of, values={path: value_at(path) for path in paths})
+        run._combination = Combination(of=of, values=values)
         return run
 
     @field_validator("model", "data", mode="wrap")
