@@ -70,9 +70,9 @@ def data(
             _print_sample(sample)
         if preview.rows_by_length:
             _print_lengths(preview, limit)
-            out.print(printable("\n".join(report.lines())))
+            out.print("\n".join(report.lines()))
         for message in preview.problems:
-            err.print(printable(f"{key}: {message}"), style="red")
+            err.print(f"{key}: {message}", style="red")
     raise typer.Exit(int(bool(preview.problems)))
 
 

@@ -16,7 +16,6 @@ from zerolab.cli.output import (
     out,
     print_json,
     print_table,
-    printable,
     table,
     transfer_progress,
 )
@@ -92,10 +91,10 @@ def eval_(
 
 def _print_sample(sample: Sample) -> None:
     def start(text: str) -> str:
-        return printable(text[:_SHOWN_CHARACTERS]) + " ..." * (len(text) > _SHOWN_CHARACTERS)
+        return text[:_SHOWN_CHARACTERS] + " ..." * (len(text) > _SHOWN_CHARACTERS)
 
     cut = "... " * (len(sample.prompt) > _SHOWN_CHARACTERS)
-    out.print(cut + printable(sample.prompt[-_SHOWN_CHARACTERS:].strip()), style="bold")
+    out.print(cut + sample.prompt[-_SHOWN_CHARACTERS:].strip(), style="bold")
     answers = table("Expected", "Base", "Tuned")
     answers.add_row(*map(start, (sample.expected, sample.base, sample.tuned)))
     print_table(answers)
@@ -113,6 +112,6 @@ def _print_scores(scores: Scores) -> None:
             rows.add_row(label, *(format(value, style) for value in values))
     for task, found in scores.tasks.items():
         for metric in (m for m in found["tuned"] if "stderr" not in m and m in found["base"]):
-            label = printable(f"{task}: {metric}")
+            label = f"{task}: {metric}"
             rows.add_row(label, *(f"{found[name][metric]:.4f}" for name in ("base", "tuned")))
     print_table(rows)

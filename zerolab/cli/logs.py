@@ -9,6 +9,7 @@ import typer
 from zerolab.cli.output import (
     HereOption,
     JsonOption,
+    ProgramOutput,
     RunsFolderOption,
     TargetArgument,
     WhichArgument,
@@ -36,7 +37,7 @@ def logs(
     if follow and as_json:
         raise UsageError("--follow and --json exclude each other")
     target = find_target(stack, which, here, output)
-    with target.open() as backend:
+    with target.open() as backend, ProgramOutput(sys.stdout) as printed:
         ref = backend.newest(target.which)
         offset = 0
         while True:
@@ -45,8 +46,7 @@ def logs(
             if as_json:
                 print_json({**state.as_json(), "log": text.decode(errors="replace")})
                 return
-            offset += sys.stdout.buffer.write(text)
-            sys.stdout.buffer.flush()
+            offset += printed.write(text)
             if state.ended or not follow:
                 break
             time.sleep(POLL_S)

@@ -4,6 +4,8 @@ import atexit
 import gc
 import logging
 import os
+import sys
+import traceback
 from collections import UserDict
 from importlib import import_module
 from typing import Annotated, Any
@@ -123,6 +125,13 @@ def _options(
     pass
 
 
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        from zerolab.cli.output import err
+
+        err.print(self.format(record))
+
+
 def main() -> None:
     # A short command is mostly imports, whose objects are not garbage: neither now nor at the exit.
     gc.set_threshold(100_000)
@@ -131,7 +140,13 @@ def main() -> None:
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     log = logging.getLogger("zerolab")
-    log.addHandler(logging.StreamHandler())
+    log.addHandler(_Notes())
     log.setLevel(logging.INFO)
     log.propagate = False
-    app()
+    try:
+        app()
+    except Exception:  # whose message may quote a file or an endpoint
+        from zerolab.cli.output import err
+
+        err.print(traceback.format_exc(), end="")
+        sys.exit(1)

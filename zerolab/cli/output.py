@@ -1,18 +1,23 @@
 """What the commands share: their common arguments, and how they print."""
 
+import codecs
 import contextlib
 import functools
+import io
 import json
 import re
+import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, NoReturn, ParamSpec
+from typing import Annotated, Any, NoReturn, ParamSpec, TextIO
 
 import typer
-from rich.console import Console
+from rich.console import Console, ConsoleOptions, RenderableType
+from rich.segment import Segment
 from rich.table import Table
+from rich.text import Text
 
 from zerolab.checks import Check, exit_code
 from zerolab.errors import UsageError, ZerolabError
@@ -53,12 +58,78 @@ WhichArgument = Annotated[
 JsonOption = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
 ForceOption = Annotated[bool, typer.Option("--force", help="Replace files that exist.")]
 
-# Without markup, so that users' text stays text.
-out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
-
-_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+# Control characters but tab and newline, and the surrogates that stand for bytes in a file's name.
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _Arguments = ParamSpec("_Arguments")
+
+
+def printable(text: str) -> str:
+    """Spells out what a terminal would obey, since files and endpoints may send anything."""
+    return _UNPRINTABLE.sub(lambda found: repr(found[0])[1:-1], text)
+
+
+class _Console(Console):
+    """Text stays text: it has no markup, and the only escape codes are those of styles and bars."""
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(markup=False, highlight=False, emoji=False, **settings)
+
+    def render_str(self, text: str, **settings: Any) -> Text:
+        """Strings are escaped before a table measures them."""
+        return super().render_str(printable(text.replace("\r\n", "\n")), **settings)
+
+    def render(
+        self, renderable: RenderableType, options: ConsoleOptions | None = None
+    ) -> Iterable[Segment]:
+        """For what was never a plain string here, such as a bar's label."""
+        for text, style, control in super().render(renderable, options):
+            yield Segment(text if control else printable(text), style, control)
+
+
+out = _Console(soft_wrap=True)
+err = _Console(soft_wrap=True, stderr=True)
+
+
+class ProgramOutput(io.RawIOBase):
+    """Prints another program's bytes as they come, in pieces that may end within a character.
+
+    Its colours are left out, and each state of a progress bar gets a line."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+        utf_8 = codecs.getincrementaldecoder("utf-8")(errors="backslashreplace")
+        self._decoder = io.IncrementalNewlineDecoder(utf_8, translate=True)
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        self._print(self._decoder.decode(data))
+        return len(data)
+
+    def close(self) -> None:
+        if not self.closed:
+            super().close()
+            self._print(self._decoder.decode(b"", final=True))
+
+    def _print(self, text: str) -> None:
+        self._stream.buffer.write(printable(_COLOUR.sub("", text)).encode())
+        self._stream.buffer.flush()
+
+
+@contextlib.contextmanager
+def guarding_the_terminal() -> Iterator[None]:
+    """For code that relays a program's bytes. A pipe or a file still gets them unchanged."""
+    with contextlib.ExitStack() as stack:
+        for stream, redirect in (
+            (sys.stdout, contextlib.redirect_stdout),
+            (sys.stderr, contextlib.redirect_stderr),
+        ):
+            if stream.isatty():
+                guarded = io.TextIOWrapper(io.BufferedWriter(ProgramOutput(stream)), "utf-8")
+                stack.enter_context(redirect(stack.enter_context(guarded)))
+        yield
 
 
 def print_json(content: object) -> None:
@@ -162,14 +233,7 @@ def table(*headings: str) -> Table:
 
 def print_table(content: Table) -> None:
     # A pipe has no width, and its reader wants each row on one line.
-    Console(
-        markup=False, highlight=False, emoji=False, width=None if out.is_terminal else 400
-    ).print(content)
-
-
-def printable(text: str) -> str:
-    """Data and a model's answers may hold a terminal's escape codes."""
-    return _UNPRINTABLE.sub(lambda found: repr(found[0])[1:-1], text)
+    _Console(width=None if out.is_terminal else 400).print(content)
 
 
 def loss_text(step: Mapping[str, float | None]) -> str:

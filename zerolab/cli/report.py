@@ -14,7 +14,6 @@ from zerolab.cli.output import (
     out,
     print_json,
     print_table,
-    printable,
     table,
 )
 from zerolab.errors import UsageError
@@ -98,7 +97,7 @@ def _compare(
     rows.add_row("Loss", *(loss_text(run.totals) for run in runs))
     rows.add_row("Held-out loss", *(loss_text({"loss": r.totals["held_out_loss"]}) for r in runs))
     for name, values in differences.items():
-        rows.add_row(name, *(printable(value or "-") for value in values))
+        rows.add_row(name, *(value or "-" for value in values))
     print_table(rows)
     if caveat := comparison.caveat(runs):
         out.print(caveat)
