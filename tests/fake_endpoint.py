@@ -76,3 +76,13 @@ def endpoint(fault=lambda prompt, attempt: None):
 def failure(status, message="no", **headers):
     headers = {name.replace("_", "-"): value for name, value in headers.items()}
     return status, headers, {"error": {"message": message}}
+
+
+def reply(finish_reason="stop", usage=(10, 20), reasoning_tokens=0, **message):
+    counts = usage and {
+        "prompt_tokens": usage[0],
+        "completion_tokens": usage[1],
+        "completion_tokens_details": {"reasoning_tokens": reasoning_tokens},
+    }
+    choice = {"message": {"role": "assistant", **message}, "finish_reason": finish_reason}
+    return 200, {}, {"choices": [choice], "usage": counts}

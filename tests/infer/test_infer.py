@@ -29,13 +29,17 @@ def quick(monkeypatch):
     monkeypatch.setattr(sending, "_BACK_OFF", lambda _: 0)
 
 
-def start(folder, url, prompts, *options):
+def start(folder, url, prompts, *options, launcher=()):
     (folder / "in.txt").write_text("\n".join(prompts))
     command = ["infer", "in.txt", "--url", url, "--model", "m", "--out", "out.jsonl", *options]
     pipes = dict.fromkeys(("stdout", "stderr"), subprocess.PIPE)
     env = {**os.environ, "HTTP_PROXY": "http://127.0.0.1:1", "NO_PROXY": ""}
     return subprocess.Popen(
-        [sys.executable, "-m", "zerolab", *command], cwd=folder, env=env, text=True, **pipes
+        [*launcher, sys.executable, "-m", "zerolab", *command],
+        cwd=folder,
+        env=env,
+        text=True,
+        **pipes,
     )
 
 
@@ -66,7 +70,7 @@ def test_a_thousand_prompts_survive_a_bad_server_and_a_kill_half_way(tmp_path):
         with (tmp_path / "out.jsonl").open("a") as stream:
             stream.write('{"index": 7, "inp')
         with endpoint(at_random) as again:
-            process = start(tmp_path, again.url, PROMPTS, *options, "--json")
+            process = start(tmp_path, again.url, PROMPTS, *options, "--json", "--same-endpoint")
             summary = json.loads(process.communicate()[0])
     assert set(again.asked) == set(PROMPTS) - kept
     assert len(set(seen.asked) - kept) <= 64
@@ -105,8 +109,9 @@ def test_the_rate_limit_counts_retries():
     assert len(seen.times) == 8 and seen.times[-1] - began >= 0.69
 
 
-def test_401_stops_at_once_and_the_key_is_never_printed(tmp_path):
-    with endpoint(lambda *_: failure(401, f"Incorrect key {KEY[:9]}***, {KEY}")) as seen:
+@pytest.mark.parametrize("status", [401, 403])
+def test_a_refused_key_stops_it_at_once_and_is_never_printed(tmp_path, status):
+    with endpoint(lambda *_: failure(status, f"Incorrect key {KEY[:9]}***, {KEY}")) as seen:
         process = start(tmp_path, seen.url, PROMPTS, "--concurrency", "4")
         printed = "".join(process.communicate())
     assert (process.returncode, seen.bodies[0]["key"]) == (1, f"Bearer {KEY}")
@@ -207,6 +212,30 @@ def test_a_second_run_is_kept_out_and_ctrl_c_leaves_the_file_in_order(tmp_path):
     assert [line["index"] for line in lines(tmp_path)] == [n for n in range(20) if n != 3]
 
 
+def test_sigterm_stops_a_background_job_and_keeps_its_answers(tmp_path):
+    in_background = ("sh", "-c", 'trap "" INT; exec "$@"', "sh")
+    with (
+        endpoint(lambda prompt, _: None if prompt in PROMPTS[:5] else "stall") as seen,
+        start(tmp_path, seen.url, PROMPTS, launcher=in_background) as process,
+    ):
+        try:
+            wait_until(lambda: len(seen.asked) == 5 + 8, "every worker to wait")
+            process.terminate()
+            printed = process.communicate(timeout=30)[1]
+        finally:
+            process.kill()
+    assert (process.returncode, len(seen.asked)) == (130, 5 + 8) and "Stopped." in printed
+    assert [line["response"] for line in lines(tmp_path)] == [p[::-1] for p in PROMPTS[:5]]
+
+
+def test_an_endpoints_escape_codes_are_stored_and_never_printed(tmp_path):
+    faults = {"a": failure(400, "\x1b[2Jbad"), "b": failure(404, "\x1b[2Jgone")}
+    with endpoint(lambda prompt, _: faults[prompt]) as seen:
+        printed = "".join(start(tmp_path, seen.url, faults, "--concurrency", "1").communicate())
+    assert r"\x1b[2Jbad" in printed and r"\x1b[2Jgone" in printed and "\x1b" not in printed
+    assert lines(tmp_path)[0]["error"] == "400: \x1b[2Jbad"
+
+
 @pytest.mark.parametrize("ending", ["", "/", "/v1/", "/v1/chat/completions"])
 def test_settings_reach_the_route_however_its_address_is_typed(ending):
     with endpoint() as seen:
@@ -227,6 +256,7 @@ def test_settings_reach_the_route_however_its_address_is_typed(ending):
     ("settings", "words"),
     [
         ({"url": "localhost:8000"}, "--url"),
+        ({"system": "caf\udce9"}, "--system is not UTF-8"),
         ({"concurrency": 0}, "--concurrency is 0"),
         ({"price_in": float("nan")}, "--price-in is nan"),
         ({"budget": 1, "price_in": 1}, "needs prices"),

@@ -48,6 +48,14 @@ def test_every_kind_of_file_gives_the_same_prompt(tmp_path, name, content):
         ("a.csv", "```csv\nprompt\na\n```\n", "line 1, is a Markdown code fence"),
         ("a.jsonl", '{"messages": "a"}', 'needs "messages" like'),
         ("a.jsonl", '{"prompt": "\\ud800"}', "cannot be written as JSON"),
+        ("a.jsonl", '\n{"prompt": "a", "id": NaN}', 'a.jsonl, line 2, has NaN.* "id".*write null'),
+        ("a.json", '[\n{"prompt": "a", "b": [1e999]}]', r'a.json, line 2 \(row 1\), has NaN.* "b"'),
+        ("a.jsonl", '{"prompt": NaN}', 'line 1, has NaN.* "prompt"'),
+        ("a.tsv", 'id\tmessages\n1\t[{"role": "user", "content": NaN}]', "line 2, has NaN"),
+        ("a.txt", b"a\ncaf\xe9", "a.txt, line 2, is not UTF-8 text; save it as UTF-8"),
+        ("a.csv", b"prompt\na\ncaf\xe9", "a.csv, line 3, is not UTF-8 text; save it as UTF-8"),
+        ("a.jsonl", b'{"prompt": "a"}\n{"prompt": "\xe9"}', "a.jsonl, line 2, is not UTF-8"),
+        ("a.json", b'[\n{"prompt": "\xe9"}]', "a.json, line 2, is not UTF-8"),
     ],
 )
 def test_a_fault_is_named_with_its_line(tmp_path, name, content, words):

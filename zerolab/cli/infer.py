@@ -1,10 +1,11 @@
 """zerolab infer"""
 
+import asyncio
 import contextlib
 import json
 import signal
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -46,7 +47,12 @@ def infer(
         str, typer.Option(metavar="JSON", help='More keys to send, like {"priority": "low"}.')
     ] = "{}",
     force: Annotated[
-        bool, typer.Option("--force", help="Drop FILE's answers to other prompts or settings.")
+        bool,
+        typer.Option("--force", help="Drop FILE's answers to other prompts, settings or URLs."),
+    ] = False,
+    same_endpoint: Annotated[
+        bool,
+        typer.Option("--same-endpoint", help="Keep FILE's answers: only the URL has changed."),
     ] = False,
     as_json: JsonOption = False,
 ) -> None:
@@ -74,11 +80,13 @@ def infer(
         err.print(f"Note: without {missing}, the cost takes those tokens for free.")
     if file.suffix.lower() in (".csv", ".tsv"):
         err.print(f"Note: {file} gets JSON Lines, whatever its name.")
-    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     try:
         with _progress() as progress:
-            summary = client.run(prompts, file, force=force, progress=progress)
-    except KeyboardInterrupt:
+            run = client.run_async(
+                prompts, file, force=force, same_endpoint=same_endpoint, progress=progress
+            )
+            summary = asyncio.run(_until_sigterm(run))
+    except (KeyboardInterrupt, asyncio.CancelledError):
         err.print(f"Stopped. {file} has what was answered; the same command sends the rest.")
         raise typer.Exit(_CTRL_C) from None
     if as_json:
@@ -86,8 +94,16 @@ def infer(
     else:
         _print(summary, file)
     if summary.stopped:
-        err.print(f"Stopped with {summary.unsent:,} unsent: {summary.stopped}")
+        unsent = f" with {summary.unsent:,} unsent" if summary.unsent else ""
+        err.print(f"Stopped{unsent}: {summary.stopped}")
     raise typer.Exit(summary.stopped.exit_code if summary.stopped else int(not summary.ok))
+
+
+async def _until_sigterm(run: Awaitable["Summary"]) -> "Summary":
+    """Cancels it as Ctrl-C does, but not by way of SIGINT, which a background job ignores."""
+    task = asyncio.ensure_future(run)
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
+    return await task
 
 
 def _object(text: str) -> dict[str, Any]:
@@ -131,7 +147,7 @@ def _print(summary: "Summary", file: Path) -> None:
     if summary.cost is not None:
         out.print(f"Cost: {summary.cost:,.{2 if summary.cost >= 1 else 6}f}")
     if summary.without_usage:
-        out.print(f"Those leave out {summary.without_usage:,} answer(s) that came with no counts.")
+        out.print(f"Those leave out {summary.without_usage:,} result(s) that came with no counts.")
     if first := next((result for result in summary.results if result.error), None):
         out.print(f"The first failure, at index {first.index}: {first.error}")
         out.print("The same command tries the failed ones again.")

@@ -20,10 +20,11 @@ class Budget:
         self._change = asyncio.Condition()
 
     def count(self, result: Result) -> None:
-        if result.response is not None:
-            cost = self._prices.of(result)
-            self._spent, self._dearest = self._spent + cost, max(self._dearest, cost)
-            self._counted, self._blind = True, self._blind or result.completion_tokens is None
+        """A reply that failed is paid for like an answer."""
+        cost = self._prices.of(result)
+        self._spent, self._dearest = self._spent + cost, max(self._dearest, cost)
+        self._counted = self._counted or result.is_answer or cost > 0
+        self._blind = self._blind or result.lacks_usage
 
     def _has_room(self) -> bool:
         expected = self._spent + (self._in_flight + 1) * self._dearest

@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import itertools
+import json
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -14,7 +16,7 @@ from zerolab.errors import UsageError, ZerolabError
 from zerolab.infer.budget import Budget
 from zerolab.infer.endpoint import Endpoint, api_key, base_url
 from zerolab.infer.prompts import Prompt, read_prompts
-from zerolab.infer.results import Result, Results, open_results, request_ids
+from zerolab.infer.results import Result, Results, Reuse, open_results, request_ids
 from zerolab.infer.summary import Prices, Summary, summarise
 from zerolab.training.data.values import Record
 
@@ -51,7 +53,7 @@ class Client:
     """Like `price_out`, for a million tokens."""
     price_out: float | None = None
     budget: float | None = None
-    """For all the answers in the file, earlier runs' included."""
+    """For all the replies in the file, earlier runs' included."""
     max_tokens: int | None = None
     temperature: float | None = None
     system: str | None = None
@@ -73,6 +75,11 @@ class Client:
             raise UsageError("--budget needs prices", "give --price-in and --price-out too")
         if ours := [key for key in _OUR_KEYS if key in self.extra]:
             raise UsageError(f"--extra may not set {ours[0]}", "remove that key")
+        for name in ("url", "model", "system", "extra"):
+            try:
+                json.dumps(getattr(self, name), ensure_ascii=False, default=dict).encode()
+            except UnicodeEncodeError:
+                raise UsageError(f"--{name} is not UTF-8 text", "give it as UTF-8") from None
 
     def run(
         self,
@@ -80,10 +87,19 @@ class Client:
         out: str | os.PathLike[str] | None = None,
         *,
         force: bool = False,
+        same_endpoint: bool = False,
         progress: Progress | None = None,
     ) -> Summary:
-        """Sends those that `out` has no answer to. `force` drops its answers to other requests."""
-        return asyncio.run(self.run_async(prompts, out, force=force, progress=progress))
+        """Sends those that `out` has no answer to.
+
+        `force` drops its answers to other requests, and those from other URLs, unless
+        `same_endpoint` says that those were this endpoint's.
+        """
+        return asyncio.run(
+            self.run_async(
+                prompts, out, force=force, same_endpoint=same_endpoint, progress=progress
+            )
+        )
 
     async def run_async(
         self,
@@ -91,6 +107,7 @@ class Client:
         out: str | os.PathLike[str] | None = None,
         *,
         force: bool = False,
+        same_endpoint: bool = False,
         progress: Progress | None = None,
     ) -> Summary:
         """`run`, for where an event loop is running already, as in a notebook."""
@@ -98,17 +115,19 @@ class Client:
         bodies, key = list(map(self._body, read)), api_key(self.api_key)
         ids, stopped = request_ids(bodies), None
         file = Path(out) if out else None
-        with open_results(file, ids, [prompt.row for prompt in read], force) as results:
-            reused = len(results.by_request)
+        reuse = Reuse(base_url(self.url), same_endpoint, force)
+        with open_results(file, ids, [prompt.row for prompt in read], reuse) as results:
+            reused = sum(map(results.answers, ids))
+            done = itertools.count(reused)
 
             def report() -> None:
                 if progress:
-                    progress(len(results.by_request), len(ids))
+                    progress(next(done), len(ids))
 
             missing = (
-                (Result(index=index, input=read[index].row, request=request), bodies[index])
-                for index, request in enumerate(ids)
-                if request not in results.by_request
+                (Result(index=index, input=prompt.row, url=reuse.url, request=request), body)
+                for index, (prompt, body, request) in enumerate(zip(read, bodies, ids, strict=True))
+                if not results.answers(request)
             )
             report()
             try:

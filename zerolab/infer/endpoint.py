@@ -15,36 +15,16 @@ from urllib.parse import urlsplit, urlunsplit
 import openai
 import tenacity
 from aiolimiter import AsyncLimiter
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import ValidationError
 
 from zerolab.errors import UnreachableError, UsageError, ZerolabError
+from zerolab.infer.reply import Reply
 
 KEY_VARIABLE = "OPENAI_API_KEY"
 LONGEST_RETRY_AFTER_S = 900
 _BACK_OFF = tenacity.wait_random_exponential(multiplier=0.5, max=30)
 _FIRST_CONTACT_ATTEMPTS = 4
 _CONNECT_S = 10
-
-
-class _Message(BaseModel):
-    content: str | None = None
-    refusal: str | None = None
-
-
-class _Choice(BaseModel):
-    text: str | None = None
-    message: _Message = _Message()
-    finish_reason: str | None = None
-
-
-class _Usage(BaseModel):
-    prompt_tokens: int | None = None
-    completion_tokens: int | None = None
-
-
-class _Reply(BaseModel):
-    choices: list[_Choice] = Field(min_length=1)
-    usage: _Usage | None = None
 
 
 class _FailedError(Exception):
@@ -166,16 +146,12 @@ class Endpoint:
             raise self._judged(error) from None
         self._replies += 1
         try:
-            reply = _Reply.model_validate_json(text)
+            fields = Reply.model_validate_json(text).result_fields()
         except ValidationError:
             raise _FailedError(f"the reply is not a completion: {self._short(text)}") from None
-        choice = reply.choices[0]
-        return {
-            "response": choice.text or choice.message.content or choice.message.refusal or "",
-            "finish_reason": choice.finish_reason,
-            **dict(reply.usage or _Usage()),
-            "seconds": round(time.monotonic() - began, 4),
-        }
+        if "error" in fields:  # not retried in this run, since each such reply is paid for
+            fields["error"] = self._short(fields["error"])
+        return {**fields, "seconds": round(time.monotonic() - began, 4)}
 
     def _judged(self, error: openai.APIStatusError) -> Exception:
         status, wait_s = error.status_code, _retry_after_s(error)
@@ -183,6 +159,11 @@ class Endpoint:
         message = f"{status}: {self._short(str(said or error.response.reason_phrase))}"
         if status == 401:  # whose message often quotes a part of the key
             return ZerolabError(f"{self._url} refuses the key (401)", f"check {KEY_VARIABLE}")
+        if status == 403:
+            return ZerolabError(
+                f"{self._url} refuses the key (403)",
+                f"check {KEY_VARIABLE}, and that it may use this --model from this computer",
+            )
         if status in (404, 405):
             return ZerolabError(f"{self._url} answers {message}", "check --model and --url")
         if status == 402 or error.code == "insufficient_quota":

@@ -92,11 +92,30 @@ def _of_items(items: Iterable[str | Record]) -> Records:
         yield f"item {index}", item if isinstance(item, dict) else {"prompt": item}
 
 
-def _messages(record: Record) -> list[Record]:
+def _require_json(record: Record) -> None:
+    """Python reads and writes NaN, but an endpoint and the readers of the results do not."""
     try:
-        json.dumps(record, ensure_ascii=False).encode()
+        json.dumps(record, ensure_ascii=False, allow_nan=False).encode()
     except (UnicodeEncodeError, TypeError) as error:
         raise BadRowError(f"cannot be written as JSON ({error}); correct it") from None
+    except ValueError:
+        key = next(key for key, value in record.items() if not _is_finite(value))
+        raise BadRowError(
+            f"has NaN or an infinite number in {shown(key)}, which JSON does not allow; "
+            "write null, or put it in quotes"
+        ) from None
+
+
+def _is_finite(value: object) -> bool:
+    try:
+        json.dumps(value, allow_nan=False)
+    except ValueError:
+        return False
+    return True
+
+
+def _messages(record: Record) -> list[Record]:
+    _require_json(record)
     names = _columns_in(record)
     prompt, messages, system = (record[names[key]] if key in names else None for key in _KEYS)
     if isinstance(messages, str):  # a table's cell
@@ -104,6 +123,7 @@ def _messages(record: Record) -> list[Record]:
             parsed(messages, 'its "messages"') if messages.lstrip().startswith("[") else messages
         )
         messages = messages if is_filled(messages) else None
+        _require_json({names["messages"]: messages})
     if prompt is None and messages is None:
         keys = [str(key)[:40] for key in list(record)[:12]]
         raise BadRowError(f'has the keys {keys}, but no "prompt" or "messages"; rename one')

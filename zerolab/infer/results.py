@@ -4,19 +4,24 @@ import contextlib
 import fcntl
 import hashlib
 import json
+import logging
 import os
 import shutil
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from zerolab.errors import UsageError
+from zerolab.infer.reply import CUT_OFF_REASONS, cut_off
 from zerolab.training.data.values import Record
 
 _LINE_START = b'{"index":'
+
+log = logging.getLogger(__name__)
 
 
 class Result(BaseModel):
@@ -28,14 +33,41 @@ class Result(BaseModel):
     input: Record
     response: str | None = None
     error: str | None = None
+    partial_response: str | None = None
+    """The text of a reply that failed."""
+    reasoning: str | None = None
+    tool_calls: list[dict[str, Any]] | None = None
     finish_reason: str | None = None
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
+    earlier_prompt_tokens: int | None = None
+    """Like `earlier_completion_tokens`, of the failed replies that this line has replaced."""
+    earlier_completion_tokens: int | None = None
     seconds: float | None = None
-    """Of the attempt that was answered."""
+    """Of the attempt that got the reply."""
     attempts: int = 1
+    url: str | None = None
+    """The lines of 0.1.0 have none."""
     request: str
     """A digest of all that was sent, by which a rerun knows it."""
+
+    @property
+    def is_answer(self) -> bool:
+        return self.response is not None
+
+    @property
+    def paid_prompt_tokens(self) -> int:
+        return (self.prompt_tokens or 0) + (self.earlier_prompt_tokens or 0)
+
+    @property
+    def paid_completion_tokens(self) -> int:
+        return (self.completion_tokens or 0) + (self.earlier_completion_tokens or 0)
+
+    @property
+    def lacks_usage(self) -> bool:
+        """Whether the model wrote something, and the endpoint did not count it."""
+        has_written = self.is_answer or bool(self.reasoning) or self.finish_reason == "length"
+        return has_written and self.completion_tokens is None
 
     def line(self) -> bytes:
         # In ASCII, since U+2028 or half of a character in an answer would trip other readers.
@@ -58,7 +90,16 @@ class Results:
         self.by_request: dict[str, Result] = {}
         self._stream = stream
 
+    def answers(self, request: str) -> bool:
+        return request in self.by_request and self.by_request[request].is_answer
+
     def add(self, result: Result) -> None:
+        if failed := self.by_request.get(result.request):
+            paid = {
+                "earlier_prompt_tokens": failed.paid_prompt_tokens or None,
+                "earlier_completion_tokens": failed.paid_completion_tokens or None,
+            }
+            result = result.model_copy(update=paid)
         self.by_request[result.request] = result
         if self._stream:
             self._stream.write(result.line())
@@ -68,11 +109,22 @@ class Results:
         return sorted(self.by_request.values(), key=lambda result: result.index)
 
 
+@dataclass(frozen=True)
+class Reuse:
+    """Which of a file's answers a run takes as its own, and what becomes of the others."""
+
+    url: str
+    same_endpoint: bool
+    """Whether the user says that the file's other URLs were this endpoint's."""
+    force: bool
+    """Whether to drop the others, and not refuse."""
+
+
 @contextlib.contextmanager
 def open_results(
-    file: Path | None, ids: list[str], rows: list[Record], force: bool
+    file: Path | None, ids: list[str], rows: list[Record], reuse: Reuse
 ) -> Iterator[Results]:
-    """With the answers that the file has already. `force` drops those to other requests."""
+    """With what the file has already. A failure stays until it is replaced, for what it cost."""
     if file is None:
         yield Results()
         return
@@ -85,20 +137,14 @@ def open_results(
         except BlockingIOError:
             raise UsageError(f"another run is writing {file}", "wait for it to end") from None
         earlier, end = _read(file, stream)
-        answered = {result.request: result for result in earlier if result.response is not None}
-        if (others := len(answered.keys() - set(ids))) and not force:
-            raise UsageError(
-                f"{file} has {others:,} answer(s) to other prompts, or from another model or "
-                "other settings",
-                "use another --out, or --force to drop those",
-            )
+        kept = _reusable(file, earlier, set(ids), reuse)
         stream.truncate(end)
         stream.seek(max(0, end - 1))
         if stream.read(1) not in (b"", b"\n"):
             stream.write(b"\n")
         results = Results(stream)
         for index, (request, row) in enumerate(zip(ids, rows, strict=True)):
-            if result := answered.get(request):
+            if result := kept.get(request):
                 results.by_request[request] = result.model_copy(
                     update={"index": index, "input": row}
                 )
@@ -106,6 +152,63 @@ def open_results(
             yield results
         finally:
             _rewrite(file, results)
+
+
+def _reusable(file: Path, lines: list[Result], ids: set[str], reuse: Reuse) -> dict[str, Result]:
+    earlier = list(map(_judged, lines))
+    no_answers = sum(line.is_answer for line in lines) - sum(line.is_answer for line in earlier)
+    if reuse.same_endpoint:
+        earlier = [result.model_copy(update={"url": reuse.url}) for result in earlier]
+    answers = [result for result in earlier if result.is_answer]
+    if (others := len({answer.request for answer in answers} - ids)) and not reuse.force:
+        raise UsageError(
+            f"{file} has {others:,} answer(s) to other prompts, or from another model or "
+            "other settings",
+            "use another --out, or --force to drop those",
+        )
+    elsewhere = [answer.url for answer in answers if answer.url and answer.url != reuse.url]
+    if elsewhere and not reuse.force:
+        raise UsageError(
+            f"{file} has {len(elsewhere):,} answer(s) from {', '.join(sorted(set(elsewhere)))}, "
+            f"and --url is {reuse.url}",
+            "use another --out, or --same-endpoint if only the address has changed, or --force "
+            "to drop those",
+        )
+    # Lines without a URL belong with those that were added to them.
+    urls = {reuse.url} if elsewhere else {reuse.url, None}
+    answers_last = sorted(earlier, key=lambda result: result.is_answer)
+    kept = {r.request: r for r in answers_last if r.request in ids and r.url in urls}
+    if no_answers:
+        log.warning(
+            "Note: %s has %s empty or cut-off response(s), which count as failed.",
+            *(file, f"{no_answers:,}"),
+        )
+    if unknown := sum(result.is_answer and not result.url for result in kept.values()):
+        log.warning(
+            "Note: %s has %s answer(s) with no URL, which are kept. If they are not from %s, use "
+            "another --out; if they are, --same-endpoint records that.",
+            *(file, f"{unknown:,}", reuse.url),
+        )
+    if dropped := len({answer.request for answer in answers}) - sum(
+        result.is_answer for result in kept.values()
+    ):
+        log.warning("Note: --force drops %s answer(s) from %s.", f"{dropped:,}", file)
+    return kept
+
+
+def _judged(line: Result) -> Result:
+    """0.1.0 stored every reply as a response, and left out its tool calls and reasoning."""
+    if line.url or not line.is_answer:
+        return line
+    stopped_at_once = line.finish_reason == "stop" and line.completion_tokens in (0, 1)
+    if line.finish_reason in CUT_OFF_REASONS:
+        error = cut_off(line.finish_reason)
+    elif line.response or stopped_at_once:
+        return line
+    else:
+        error = "the stored response is empty"
+    failure = {"response": None, "error": error, "partial_response": line.response or None}
+    return line.model_copy(update=failure)
 
 
 @contextlib.contextmanager

@@ -17,7 +17,7 @@ class Prices:
     completion: Decimal
 
     def of(self, result: Result) -> Decimal:
-        read, written = result.prompt_tokens or 0, result.completion_tokens or 0
+        read, written = result.paid_prompt_tokens, result.paid_completion_tokens
         return (read * self.prompt + written * self.completion) / 1_000_000
 
 
@@ -33,8 +33,9 @@ class Summary:
     unsent: int
     prompt_tokens: int
     completion_tokens: int
+    """Like `prompt_tokens` and `cost`, with those of the replies that failed."""
     without_usage: int
-    """Answers whose tokens the endpoint did not count, which the cost therefore lacks."""
+    """Replies whose tokens the endpoint did not count, which the cost therefore lacks."""
     cost: float | None
     """None without prices."""
     latency_s: dict[str, float]
@@ -57,7 +58,7 @@ def summarise(
     prices: Prices | None,
     stopped: ZerolabError | None,
 ) -> Summary:
-    answers = [result for result in results if result.response is not None]
+    answers = [result for result in results if result.is_answer]
     seconds = sorted(result.seconds or 0 for result in answers)
     ranks = {f"p{percent}": math.ceil(len(seconds) * percent / 100) for percent in (50, 90, 99)}
     return Summary(
@@ -66,10 +67,10 @@ def summarise(
         failed=len(results) - len(answers),
         reused=reused,
         unsent=prompts - len(results),
-        prompt_tokens=sum(result.prompt_tokens or 0 for result in answers),
-        completion_tokens=sum(result.completion_tokens or 0 for result in answers),
-        without_usage=sum(result.completion_tokens is None for result in answers),
-        cost=float(sum(map(prices.of, answers))) if prices else None,
+        prompt_tokens=sum(result.paid_prompt_tokens for result in results),
+        completion_tokens=sum(result.paid_completion_tokens for result in results),
+        without_usage=sum(result.lacks_usage for result in results),
+        cost=float(sum(map(prices.of, results))) if prices else None,
         latency_s={name: seconds[rank - 1] for name, rank in ranks.items() if rank},
         stopped=stopped,
     )
