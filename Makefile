@@ -3,7 +3,7 @@ UV_VERSION := 0.13.15
 UV := $(CACHE)/uv-$(UV_VERSION)/bin/uv
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
-.PHONY: demo demo-here demo-clean test test-training-slow test-cluster test-faults cluster-setup test-proxmox test-upgrade test-vm lint benchmark docs lock environment sandbox-host lab-setup
+.PHONY: demo demo-here demo-clean test test-training-slow test-cluster test-vllm test-faults cluster-setup test-proxmox test-upgrade test-vm lint benchmark docs lock environment sandbox-host lab-setup
 
 demo: ## Deploys the `local` lab and trains on it. Linux, as root.
 	@demo/run.sh
@@ -18,7 +18,7 @@ demo-clean: environment ## Stops the demo's machines, and deletes their disks an
 	rm -rf .zerolab/state .zerolab/fetched
 
 test: environment
-	pytest $(addprefix --ignore tests/,cluster proxmox training_slow upgrade vm)
+	pytest $(addprefix --ignore tests/,cluster proxmox training_slow upgrade vllm_serving vm)
 
 test-training-slow: environment ## Host memory, NVMe, a full disk, op builds, a real chat model, Ollama and MLflow.
 	python demo/fetch_model.py HuggingFaceTB/SmolLM2-135M-Instruct
@@ -26,7 +26,12 @@ test-training-slow: environment ## Host memory, NVMe, a full disk, op builds, a 
 	pytest -s tests/training_slow
 
 test-cluster: cluster-setup ## Tests on real Pulumi and Kubernetes. Linux, as root.
-	pytest tests/cluster -m "not long" --durations 10
+	pytest tests/cluster -m "not long and not vllm" --durations 10
+
+test-vllm: cluster-setup ## Real vLLM on the CPU: behind the gate, and in the same lab. As root.
+	PYTHONPATH=tests python -m vllm_on_cpu
+	pytest tests/vllm_serving
+	pytest tests/cluster -m vllm
 
 test-faults: cluster-setup ## The same lab with its parts killed, frozen and rebooted.
 	pytest tests/cluster -m "long or before_long"

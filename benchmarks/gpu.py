@@ -1,9 +1,10 @@
-"""All that needs a GPU: the benchmark, then fp16, the offloads and LoRA against the planner.
+"""All that needs a GPU: the benchmarks, then fp16, the offloads and LoRA against the planner.
 
 Without a GPU, the same runs are made on the CPU, but for fp16, and host memory is checked.
 """
 
 import argparse
+import asyncio
 import json
 import sys
 import tempfile
@@ -12,6 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import serving
 import tuning
 from training_lab import Job, notes_of, steps_of, train
 
@@ -20,13 +22,14 @@ from zerolab.computer import inspect_computer
 from zerolab.lab.units import GIB
 from zerolab.models.lock import resolve_model
 from zerolab.plan.memory import Setting, estimate
-from zerolab.training.contract.folder import CONTRACT_FOLDER, MEMORY_FILE
+from zerolab.training.contract.folder import CONTRACT_FOLDER, MEMORY_FILE, MODEL_FOLDER
 from zerolab.training.contract.jobs import Train
 from zerolab.training.contract.results import Memory
 from zerolab.training.contract.spec import Contract
 
 _SPEEDS = {"speed": "", "speed-dpo": "dpo", "speed-lora": "lora"}
 _STEPS = 4
+_OVERLOAD_S = 30
 # fp16 begins with a loss scale that is too large, and skips steps until it has found one.
 _FP16_STEPS = 30
 _LORA = {"lora": {"rank": 16, "merge": False}, "gradient_checkpointing": True}
@@ -116,8 +119,14 @@ def _speed(name: str, job: Job, folder: Path) -> bool:
         return False
 
 
+def _serve(_: str, job: Job, folder: Path) -> bool:
+    """By vLLM if there is a GPU and `vllm` is on PATH."""
+    export = train(replace(job, steps=1), folder) / MODEL_FOLDER
+    return asyncio.run(serving.measure(export, _OVERLOAD_S))
+
+
 def main() -> None:
-    parts = [*_SPEEDS, *CASES]
+    parts = {**dict.fromkeys(_SPEEDS, _speed), "serve": _serve, **dict.fromkeys(CASES, check)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", help=f"of {', '.join(parts)}. Default: all")
     job, arguments = job_from(parser)
@@ -131,7 +140,7 @@ def main() -> None:
         # A folder for each, since a checkpoint of the 1B model is 15 GB.
         with tempfile.TemporaryDirectory(dir=arguments.folder) as work:
             folder = Path(work).absolute()
-            passed.append((_speed if name in _SPEEDS else check)(name, job, folder))
+            passed.append(parts[name](name, job, folder))
         print(f"  {name} took {time.monotonic() - started:.0f} s", flush=True)
     print(f"\n{sum(passed)} of {len(passed)} passed, on the {'GPU' if job.gpu else 'CPU'}")
     sys.exit(not all(passed))

@@ -1,5 +1,7 @@
 """Measures `zerolab serve --here`: with and without batching, and at ten times its capacity.
 
+With vLLM, it also measures what the gate costs.
+
 The model is the demo's, which `make lab-setup` or `demo/fetch_model.py` downloads. The exit code
 is 1 if a target is missed.
 """
@@ -10,6 +12,7 @@ import contextlib
 import json
 import os
 import random
+import secrets
 import signal
 import statistics
 import subprocess
@@ -17,7 +20,7 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import aiohttp
@@ -29,12 +32,14 @@ from zerolab.training.model import download
 ROOT = Path(__file__).parent.parent
 CONCURRENCY = 16
 ANSWER_TOKENS = 32
-LEAST_GAIN = 3
+LEAST_GAIN = 4
+MOST_GATE_COST = 0.05
 OVERLOAD = 10
 MOST_GROWTH = 0.05
 HIGH_SHARE = 0.03
 """At ten times the capacity, these alone take about a third of it."""
 _KEY = "benchmark"
+_VLLM = "http://vllm/v1"
 _NOTES = (ROOT / "data/lab-notes.jsonl").read_text("utf-8").splitlines()
 PROMPTS = [json.loads(line)["text"] for line in _NOTES]
 MIB = 2**20
@@ -54,6 +59,13 @@ class Server:
     model: str
     process: psutil.Process
 
+    @property
+    def vllm_socket(self) -> str | None:
+        words = (
+            word for child in self.process.children(recursive=True) for word in child.cmdline()
+        )
+        return next((w.removeprefix("--uds=") for w in words if w.startswith("--uds=")), None)
+
     def memory_bytes(self) -> dict[str, int]:
         """Resident, without the pages of mapped libraries."""
         sizes: Counter[str] = Counter()
@@ -61,7 +73,7 @@ class Server:
             with contextlib.suppress(psutil.Error):
                 memory = child.memory_info()
                 sizes["all"] += memory.rss - memory.shared
-                sizes["replica"] += memory.rss * ("Replica" in " ".join(child.cmdline()))
+                sizes["resident"] += memory.rss
         return sizes
 
 
@@ -97,9 +109,12 @@ async def _serving(
 
 
 async def _ask(
-    server: Server, http: aiohttp.ClientSession, number: int, priority: str = "normal"
+    server: Server, http: aiohttp.ClientSession, number: int, priority: str = ""
 ) -> Outcome:
-    body = {"model": server.model, "prompt": PROMPTS[number % len(PROMPTS)], "priority": priority}
+    body: dict[str, object] = {"model": server.model, "prompt": PROMPTS[number % len(PROMPTS)]}
+    body |= {"priority": priority} if priority else {}
+    # Straight to vLLM, with no shared prefixes either.
+    body |= {"cache_salt": secrets.token_hex(8)} if server.url == _VLLM else {}
     body |= {"max_tokens": ANSWER_TOKENS, "temperature": 0.7, "seed": number}
     began = time.monotonic()
     try:
@@ -114,23 +129,23 @@ async def _ask(
 
 
 async def _throughput(
-    server: Server, http: aiohttp.ClientSession, requests: int
+    server: Server, http: aiohttp.ClientSession, requests: int, count: int = 3
 ) -> tuple[float, float]:
-    """Tokens and requests a second, the medians of three rounds."""
+    """Tokens and requests a second, the medians of `count` rounds."""
 
     async def client(numbers: Iterator[int]) -> list[Outcome]:
         return [await _ask(server, http, number) for number in numbers]
 
     await _ask(server, http, 0)
     rounds = []
-    for _ in range(3):
+    for _ in range(count):
         numbers, began = iter(range(requests)), time.monotonic()
         lists = await asyncio.gather(*(client(numbers) for _ in range(CONCURRENCY)))
         seconds, outcomes = time.monotonic() - began, [o for each in lists for o in each]
         assert {outcome.status for outcome in outcomes} == {200}
         rounds.append((sum(outcome.tokens for outcome in outcomes) / seconds, requests / seconds))
-    print(f"  rounds: {', '.join(f'{tokens:.0f}' for tokens, _ in rounds)} tokens/s")
-    return sorted(rounds)[1]
+    print(f"  {server.url}: {', '.join(f'{tokens:.0f}' for tokens, _ in rounds)} tokens/s")
+    return sorted(rounds)[count // 2]
 
 
 async def _overload(server: Server, http: aiohttp.ClientSession, rate: float, seconds: int) -> bool:
@@ -160,31 +175,48 @@ async def _overload(server: Server, http: aiohttp.ClientSession, rate: float, se
     print(f"  a 429 takes {statistics.median(refusals) * 1000:.0f} ms (median)")
     sizes = [sample["all"] for sample in memory]
     print(f"  memory of all processes: {', '.join(str(size // MIB) for size in sizes)} MiB")
-    print(f"  the replica's, at most: {max(sample['replica'] for sample in memory) // MIB} MiB")
+    print(
+        f"  with their libraries, at most: {max(sample['resident'] for sample in memory) // MIB} MiB"
+    )
     return set(statuses) <= {200, 429} and max(sizes) <= sizes[1] * (1 + MOST_GROWTH)
 
 
-async def _measure(model: Path, seconds: int) -> bool:
+async def _gate_cost(server: Server, http: aiohttp.ClientSession, socket: str) -> float:
+    """Rounds through the gate and straight to vLLM take turns, so that both meet the same load."""
+    async with aiohttp.ClientSession(connector=aiohttp.UnixConnector(socket, limit=0)) as direct:
+        ways = (server, http), (replace(server, url=_VLLM), direct)
+        pairs = [
+            [(await _throughput(*way, 3 * CONCURRENCY, 1))[0] for way in ways] for _ in range(5)
+        ]
+    cost = statistics.median(1 - gated / own for gated, own in pairs)
+    print(f"The gate costs {cost:.1%} of vLLM's own tokens a second")
+    return cost
+
+
+async def measure(model: Path, seconds: int, *options: str) -> bool:
     print(f"On {os.cpu_count()} cores, {CONCURRENCY} clients, answers of {ANSWER_TOKENS} tokens")
-    async with _serving(model, "--max-batch", "1") as (server, http):
+    async with _serving(model, "--max-batch", "1", *options) as (server, http):
         alone, _ = await _throughput(server, http, CONCURRENCY)
-    async with _serving(model) as (server, http):
+    async with _serving(model, *options) as (server, http):
         batched, capacity = await _throughput(server, http, 4 * CONCURRENCY)
         print(f"Without batching {alone:.0f} tokens/s, with {batched:.0f}: {batched / alone:.1f}x")
+        cost = await _gate_cost(server, http, socket) if (socket := server.vllm_socket) else 0
         holds = await _overload(server, http, OVERLOAD * capacity, seconds)
-    return holds and batched / alone >= LEAST_GAIN
+    return holds and batched / alone >= LEAST_GAIN and cost < MOST_GATE_COST
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", type=Path, help="a model's folder")
     parser.add_argument("--seconds", type=int, default=120, help="of the overload")
+    parser.add_argument("--engine", choices=("vllm", "transformers"))
     options = parser.parse_args()
     os.environ["HF_HUB_OFFLINE"] = "1"
     [(name, locked)] = json.loads((ROOT / "stacks/local.lock.json").read_bytes())["models"].items()
     demo = ModelSource(name=name, kind="hub", revision=locked["revision"])
     model = options.model.absolute() if options.model else download.download(demo)
-    raise SystemExit(not asyncio.run(_measure(model, options.seconds)))
+    engine = ["--engine", options.engine] if options.engine else []
+    raise SystemExit(not asyncio.run(measure(model, options.seconds, *engine)))
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ import yaml
 from lab_project import Project
 
 from zerolab import versions
-from zerolab.jobs.backends.cluster.rayjob import RAYJOBS
+from zerolab.jobs.backends.cluster.job_objects import RAYJOBS
 from zerolab.kube import Kube, path_of
 
 JOBS = path_of(RAYJOBS, "ai-training")

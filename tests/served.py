@@ -1,22 +1,23 @@
-"""Model servers for tests: the routes under uvicorn, and the whole command."""
+"""Model servers for tests: the server in this process, and the whole command."""
 
 import asyncio
 import contextlib
 import json
 import re
 import signal
-import threading
+import socket
 import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import httpx
 import openai
 import torch
-import uvicorn
 from lab_project import kill
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from zerolab.training.contract.serving import Serving, key_digest
-from zerolab.training.serve.server import open_server
+from zerolab.training.serve.server import serve
 
 KEY = "the-key"
 
@@ -54,26 +55,29 @@ class Server:
 def in_this_process(folder, **changes):
     sizes = {"context": 128, "cache_tokens": 128 * 16, "key_digest": key_digest(KEY)}
     settings, made = Serving(name="tiny", model_path=str(folder), **sizes | changes), {}
+    listener = socket.create_server(("127.0.0.1", 0))
+    url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
 
     async def run():
-        routes, made["engine"] = await open_server(settings, "cpu")
-        made["web"] = uvicorn.Server(uvicorn.Config(routes.app, port=0, log_level="error"))
-        try:
-            await made["web"].serve()
-        finally:
-            made["engine"].stop()
+        made["stop"] = partial(
+            asyncio.get_running_loop().call_soon_threadsafe, asyncio.current_task().cancel
+        )
+        with contextlib.suppress(asyncio.CancelledError):
+            await serve(settings, 0, listener, lambda routes: made.update(routes=routes))
 
-    (thread := threading.Thread(target=lambda: asyncio.run(run()), daemon=True)).start()
-    while not ("web" in made and made["web"].started):
-        assert thread.is_alive()
-        time.sleep(0.02)
-    try:
-        server = Server(f"http://127.0.0.1:{made['web'].servers[0].sockets[0].getsockname()[1]}/v1")
-        server.engine = made["engine"]
-        yield server
-    finally:
-        made["web"].should_exit = True
-        thread.join()
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(asyncio.run, run())
+        while "routes" not in made:
+            if running.done():
+                running.result()
+            time.sleep(0.02)
+        try:
+            server = Server(url)
+            server.routes, server.running = made["routes"], running
+            yield server
+        finally:
+            if not running.done():
+                made["stop"]()
 
 
 @contextlib.contextmanager

@@ -8,13 +8,13 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
-from typing import Literal
 
 from zerolab.training.contract import checkpoint_files, pausing
 from zerolab.training.contract.folder import CHECKPOINT_FOLDER, DATA_FILE, LOG_FILE, RESULT_FILE
 from zerolab.training.contract.jobs import Evaluate, Script, Serve, Train
 from zerolab.training.contract.results import DataReport, Result
 from zerolab.training.contract.spec import MOUNT_PATH, Contract
+from zerolab.training.errors import StoppedError
 from zerolab.training.launch import fallbacks, restarts
 from zerolab.training.telemetry import failures, peaks
 
@@ -33,9 +33,12 @@ def main(contract_folder: Path) -> int:
     folder.mkdir(parents=True, exist_ok=True)
     _copy_output_to(folder / LOG_FILE)
     draft = folder / f".partial-{RESULT_FILE}"
+    stopped = ""
     try:
         draft.write_bytes(bytes(_RESULT_BYTES))  # keeps room to say that the disk is full
         error = _run(contract)
+    except StoppedError as raised:
+        error, stopped = "", str(raised)
     except Exception as raised:
         error = failures.explain_and_log(raised, contract).message
     checkpoint_files.remove_drafts(folder / CHECKPOINT_FOLDER)
@@ -43,11 +46,10 @@ def main(contract_folder: Path) -> int:
         kept := checkpoint_files.newest(checkpoint_files.complete(folder / CHECKPOINT_FOLDER))
     ):
         error += f". --resume goes on from step {checkpoint_files.step_of(kept)}"
-    status: Literal["failed", "succeeded"] = "failed" if error else "succeeded"
     counted = folder / DATA_FILE
     result = Result(
-        status=status,
-        error=error or None,
+        status="failed" if error else "stopped" if stopped else "succeeded",
+        error=error or stopped or None,
         export=contract.run.export,
         exported_step=None if error else _exported_step(contract),
         stepped_down=tuple(fallbacks.taken(contract)),
@@ -80,7 +82,8 @@ def _copy_output_to(log: Path) -> None:
 def _run(contract: Contract) -> str:
     """Returns why it failed, if it did. Each kind imports only the libraries that it needs."""
     if not pausing.end(Path(contract.submission.folder)) and not restarts.may_start(contract):
-        cause = "the Ray head was lost; `kubectl describe node` may say why"
+        lost = "the Ray head" if contract.run.needs_ray else "its pod"
+        cause = f"{lost} was lost, or ran out of memory; `kubectl describe node` may say why"
         return restarts.gave_up(contract, cause)
     match contract.run:
         case Train():
@@ -92,9 +95,9 @@ def _run(contract: Contract) -> str:
 
             return scripts.run(contract.of_kind(Script))
         case Serve():
-            from zerolab.training.launch import ray_serve
+            from zerolab.training.launch import serving
 
-            return ray_serve.run(contract.of_kind(Serve))
+            return serving.run(contract.of_kind(Serve))
         case Evaluate():
             from zerolab.training.launch import evaluation
 

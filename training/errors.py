@@ -37,3 +37,7 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     choices = list(choices)
     close = difflib.get_close_matches(word.lower(), choices, n=1)
     return f"did you mean {close[0]}?" if close else f"use {either(choices)}"
+
+
+class StoppedError(Exception):
+    """Ends a job that has neither failed nor finished."""

@@ -23,8 +23,8 @@ _MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.lim
 def inspect_computer() -> Computer:
     has_affinity = hasattr(os, "sched_getaffinity")
     cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
-    cards, notes = _cards()
-    return Computer(cores, _memory_bytes(), tuple(cards), tuple(notes))
+    cards, notes, shares = _cards()
+    return Computer(cores, _memory_bytes(), tuple(cards), tuple(notes), min(shares, default=1))
 
 
 def _memory_bytes() -> int:
@@ -35,11 +35,11 @@ def _memory_bytes() -> int:
     return min(sizes)
 
 
-def _cards() -> tuple[list[Card], list[str]]:
-    """Returns the usable cards, each with the memory that is free, and notes about the others."""
+def _cards() -> tuple[list[Card], list[str], list[float]]:
+    """The usable cards with their free memory, notes about the others, and the free shares."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible in ("", "-1") or not (program := shutil.which("nvidia-smi")):
-        return [], []
+        return [], [], []
     try:
         answer = subprocess.run(
             [program, *_QUERY],
@@ -53,8 +53,8 @@ def _cards() -> tuple[list[Card], list[str]]:
         raise UnreachableError(message, "for the CPU alone, set CUDA_VISIBLE_DEVICES=-1") from None
     if answer.returncode:
         cause = (answer.stdout + answer.stderr).strip().partition("\n")[0]
-        return [], [f"No GPU is used, since nvidia-smi failed: {cause}"]
-    cards, notes = [], []
+        return [], [f"No GPU is used, since nvidia-smi failed: {cause}"], []
+    cards, notes, shares = [], [], []
     for line in answer.stdout.splitlines():
         index, uuid, name, total_mib, free_mib, capability = map(str.strip, line.split(","))
         if visible is not None and not _is_listed(visible, index, uuid):
@@ -66,9 +66,10 @@ def _cards() -> tuple[list[Card], list[str]]:
         card = described_card(name, round(float(capability) * 10), memory_bytes)
         if card.since_turing:
             cards.append(card)
+            shares.append(int(free_mib) / int(total_mib))
         else:
             notes.append(f"{name} is not used, since CUDA 13 needs Turing or newer.")
-    return cards, notes
+    return cards, notes, shares
 
 
 def _is_listed(visible: str, index: str, uuid: str) -> bool:

@@ -24,14 +24,19 @@ PULUMI = "3.277.0"
 PULUMI_KUBERNETES = "4.24.1"
 PULUMI_PROXMOX = "8.6.0"
 FLANNEL = "0.28.11"
+KUBE_ROUTER = "2.10.0"
 KUBERAY = "1.8.0"
 KUEUE = "0.17.8"
 RAY = "2.61.0"
+VLLM = "0.30.0"
 
 RAY_IMAGE = f"docker.io/rayproject/ray:{RAY}-py311-cu130"
+VLLM_IMAGE = f"docker.io/vllm/vllm-openai:v{VLLM}"
+VLLM_CPU_IMAGE = f"docker.io/vllm/vllm-openai-cpu:v{VLLM}"
 PAUSE_IMAGE = "registry.k8s.io/pause:3.10.1"
 FLANNEL_IMAGE = f"ghcr.io/flannel-io/flannel:v{FLANNEL}"
 FLANNEL_CNI_IMAGE = "ghcr.io/flannel-io/flannel-cni-plugin:v1.10.0-flannel1"
+KUBE_ROUTER_IMAGE = f"docker.io/cloudnativelabs/kube-router:v{KUBE_ROUTER}"
 
 # The driver's branch is the first that runs CUDA 13, which the image and torch are built for.
 NVIDIA_DRIVER = "580"
@@ -79,6 +84,7 @@ PULUMI_KUBERNETES_MODULE = (
     "github.com/pulumi/pulumi-kubernetes/provider/v4@v4.0.0-20260115033456-f47bc2d6f199"
 )
 FLANNEL_MODULE = f"github.com/flannel-io/flannel@v{FLANNEL}"
+KUBE_ROUTER_MODULE = f"github.com/cloudnativelabs/kube-router/v2@v{KUBE_ROUTER}"
 
 # conda-forge packages and the Debian release from which the sandbox is made.
 GO_PACKAGES = ("go-nocgo=1.26",)

@@ -1,4 +1,4 @@
-"""The Kueue controller, for the RayJobs of `ai-training` and nothing else."""
+"""The Kueue controller, for the RayJobs and Jobs of `ai-training` and nothing else."""
 
 import json
 
@@ -36,6 +36,7 @@ _RULES = (
     ("kueue.x-k8s.io", " ".join(f"{kind}/status" for kind in _QUEUES), "get update patch"),
     ("kueue.x-k8s.io", " ".join(f"{kind}/finalizers" for kind in _OWN), "update"),
     ("ray.io", "rayjobs rayjobs/status rayjobs/finalizers", f"{_READ} update patch"),
+    ("batch", "jobs jobs/status jobs/finalizers", f"{_READ} update patch"),
     ("ray.io", "rayclusters", _READ),
     ("", "limitranges namespaces nodes pods", _READ),
     ("", "events", "create update patch"),
@@ -60,7 +61,7 @@ _CONFIG = {
     "metrics": {"bindAddress": f":{METRICS_PORT}", "enableClusterQueueResources": True},
     "webhook": {"port": _WEBHOOK_PORT},
     "leaderElection": {"leaderElect": False},
-    "integrations": {"frameworks": ["ray.io/rayjob"]},
+    "integrations": {"frameworks": ["batch/job", "ray.io/rayjob"]},
     "resources": {"excludeResourcePrefixes": ["rdma/"]},  # pods share these adapters
     "managedJobsNamespaceSelector": ONLY_TRAINING,
     # Kueue counts the whole lab and not each node, so a job that it starts may find no place.
@@ -110,7 +111,10 @@ class Kueue(pulumi.ComponentResource):
 
 
 def _webhook(kind: str, action: str, system: Namespace) -> Manifest:
-    """Only for new RayJobs, so that they can be stopped, and the lab destroyed, without Kueue."""
+    """Only for new RayJobs, so that they can be stopped, and the lab destroyed, without Kueue.
+
+    A plain Job comes suspended, as `job_rules` demands, and so needs no webhook.
+    """
     service = {"name": KUEUE_WEBHOOKS, "namespace": system.name}
     rule = {"apiGroups": ["ray.io"], "apiVersions": ["v1"], "resources": ["rayjobs"]}
     hook = {

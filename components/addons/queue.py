@@ -57,7 +57,8 @@ class Queue(pulumi.ComponentResource):
             declare(self, manifest(_VERSION, "LocalQueue", queue, spec=spec), training)
         for priority, value in PRIORITIES.items():
             declare(self, manifest(_VERSION, "WorkloadPriorityClass", priority, value=value))
-        declare_policy(self, job_rules.for_the_queue(plan, size, list(limits)))
+        for policy in job_rules.for_the_queue(plan, size, list(limits)):
+            declare_policy(self, policy)
         # Its first start waits for the Ray image, as the nodes' own pods do.
         declare(self, workload("Deployment", KEEPER, _keeper(plan, system), 3600), system)
         self.register_outputs({})

@@ -17,13 +17,14 @@ from typing import Any
 
 Object = dict[str, Any]
 Patch = tuple[str, Object]
-"""The path of an object's status, and what to merge into it."""
+"""The path of an object or of its status, and what to merge into it."""
 
 ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 # Kueue may say the same while it starts, or while `pulumi up` changes the queues.
 PATIENCE_S = 60
 POLL_S = 5
 NEVER = re.compile(r"> maximum capacity|unavailable in ClusterQueue|LocalQueue \S+ doesn't exist")
+NEVER_STARTS = "zerolab.io/never-starts"
 ENDED = ("Complete", "Failed")
 
 
@@ -45,7 +46,10 @@ def call(path: str, change: Object | None = None) -> Object:
 
 class Keeper:
     def __init__(self, namespace: str) -> None:
-        self.jobs = f"/apis/ray.io/v1/namespaces/{namespace}/rayjobs"
+        self.jobs = {
+            "RayJob": f"/apis/ray.io/v1/namespaces/{namespace}/rayjobs",
+            "Job": f"/apis/batch/v1/namespaces/{namespace}/jobs",
+        }
         self.workloads = f"/apis/kueue.x-k8s.io/v1beta2/namespaces/{namespace}/workloads"
         self._hopeless_since: dict[str, float] = {}
 
@@ -54,39 +58,38 @@ class Keeper:
         before, self._hopeless_since = self._hopeless_since, {}
         stamp = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(now))
         for workload in workloads:
-            metadata = workload["metadata"]
-            uid = metadata.get("labels", {}).get("kueue.x-k8s.io/job-uid")
+            uid = workload["metadata"].get("labels", {}).get("kueue.x-k8s.io/job-uid")
             conditions = {c["type"]: c for c in workload.get("status", {}).get("conditions", [])}
             if not (job := by_uid.get(uid)) or "Finished" in conditions:
                 continue
             status, reserved = job.get("status", {}), conditions.get("QuotaReserved", {})
             if status.get("jobDeploymentStatus") == "ValidationFailed":
                 # Not on the RayJob, where KubeRay would put its own verdict back.
-                finished = {"type": "Finished", "status": "True", "reason": "Failed"}
-                finished |= {"message": status.get("message", ""), "lastTransitionTime": stamp}
-                yield (
-                    f"{self.workloads}/{metadata['name']}/status",
-                    {
-                        "metadata": {"resourceVersion": metadata["resourceVersion"]},
-                        "status": {"conditions": [*conditions.values(), finished]},
-                    },
-                )
+                yield self._finished(workload, status.get("message", ""), stamp)
             elif reserved.get("status") == "False" and NEVER.search(reserved["message"]):
                 since = self._hopeless_since[uid] = before.get(uid, now)
                 if now - since >= PATIENCE_S and status.get("jobDeploymentStatus") not in ENDED:
                     why = f"the queue can never start it: {reserved['message']}; submit it again"
-                    failed = {"jobDeploymentStatus": "Failed", "reason": "SubmissionFailed"}
-                    yield (
-                        f"{self.jobs}/{job['metadata']['name']}/status",
-                        {
-                            "status": {
-                                **failed,
-                                "message": why,
-                                "startTime": stamp,
-                                "endTime": stamp,
-                            }
-                        },
-                    )
+                    yield from self._failed(workload, job, why, stamp)
+
+    def _finished(self, workload: Object, why: str, stamp: str) -> Patch:
+        metadata = workload["metadata"]
+        finished = {"type": "Finished", "status": "True", "reason": "Failed"}
+        finished |= {"message": why, "lastTransitionTime": stamp}
+        return f"{self.workloads}/{metadata['name']}/status", {
+            "metadata": {"resourceVersion": metadata["resourceVersion"]},
+            "status": {"conditions": [*workload.get("status", {}).get("conditions", []), finished]},
+        }
+
+    def _failed(self, workload: Object, job: Object, why: str, stamp: str) -> Iterator[Patch]:
+        name = job["metadata"]["name"]
+        if "template" in job.get("spec", {}):  # only Kubernetes may say that a plain Job has failed
+            yield f"{self.jobs['Job']}/{name}", {"metadata": {"annotations": {NEVER_STARTS: why}}}
+            yield self._finished(workload, why, stamp)
+        else:
+            failed = {"jobDeploymentStatus": "Failed", "reason": "SubmissionFailed", "message": why}
+            times = {"startTime": stamp, "endTime": stamp}
+            yield f"{self.jobs['RayJob']}/{name}/status", {"status": failed | times}
 
     def look(self) -> None:
         # Jobs that ended long ago are still there, so the workloads say which to fetch.
@@ -98,8 +101,8 @@ class Keeper:
             )
         ]
         owners = (o for w in workloads for o in w["metadata"].get("ownerReferences", []))
-        found = (call(f"{self.jobs}?fieldSelector=metadata.name={o['name']}") for o in owners)
-        jobs = [job for listing in found for job in listing["items"]]
+        paths = (f"{self.jobs[o['kind']]}?fieldSelector=metadata.name={o['name']}" for o in owners)
+        jobs = [job for path in paths for job in call(path)["items"]]
         for path, change in list(self.patches(workloads, jobs, time.time())):
             print(f"ending {path}")
             call(path, change)

@@ -1,6 +1,7 @@
-"""What a RayJob must be like: anyone's for the queue's sake, and a member's for the nodes'."""
+"""What a job must be like: anyone's for the queue's sake, and a member's for the nodes'."""
 
 import json
+from dataclasses import dataclass
 
 from zerolab.components.tenancy.policies import Policy
 from zerolab.lab.problems import either
@@ -16,34 +17,35 @@ from zerolab.plan.cluster.resources import GPU, Resources
 from zerolab.plan.planner import Plan
 from zerolab.plan.published import ENVIRONMENTS_CLAIM, MEMBER_USERNAME, USER_LABEL
 
-_RAYJOBS = ("ray.io", "rayjobs")
 _BY_A_MEMBER = f"request.userInfo.username.startsWith('{MEMBER_USERNAME}')"
 _MEMBER = {"member": f"request.userInfo.username.substring({len(MEMBER_USERNAME)})"}
-_PARTS = {
-    "labels": "object.metadata.?labels.orValue({})",
-    "queue": f"variables.labels[?'{QUEUE_LABEL}'].orValue('')",
-    "cluster": "object.spec.rayClusterSpec",
-    "groups": "variables.cluster.?workerGroupSpecs.orValue([])",
-    "singles": "[variables.cluster.headGroupSpec.template.spec]"
-    " + (has(object.spec.submitterPodTemplate) ? [object.spec.submitterPodTemplate.spec] : [])",
-    "pods": "variables.singles + variables.groups.map(g, g.template.spec)",
-}
-# Others would have KubeRay make services, accounts or volumes, or take the job from Kueue.
-_FIELDS = {
-    "object.spec": (
-        *("entrypoint", "entrypointNumCpus", "entrypointNumGpus", "entrypointResources"),
-        *("runtimeEnvYAML", "metadata", "jobId", "suspend", "backoffLimit", "rayClusterSpec"),
-        *("submissionMode", "submitterConfig", "submitterPodTemplate"),
-        *("shutdownAfterJobFinishes", "ttlSecondsAfterFinished"),
-        *("activeDeadlineSeconds", "preRunningDeadlineSeconds"),
-    ),
-    "variables.cluster": (
-        *("rayVersion", "authOptions", "headGroupSpec", "workerGroupSpecs"),
-        "enableInTreeAutoscaling",  # which Kueue refuses if it is true
-    ),
-    "variables.cluster.headGroupSpec": ("template", "rayStartParams", "resources", "labels"),
-}
-_VOLUMES = ("configMap", "secret", "emptyDir", "persistentVolumeClaim", "downwardAPI", "projected")
+
+
+@dataclass(frozen=True)
+class _Kind:
+    """What sets RayJobs and plain Jobs apart. All other rules hold for both."""
+
+    suffix: str
+    """Of its policies' names."""
+    resource: tuple[str, str]
+    own_parts: dict[str, str]
+    """CEL for `singles`, pod specs that have one pod each, and `groups`, as a Ray cluster's."""
+    count: str
+    """The pods of a group `g`."""
+    is_queued: str
+    for_the_queue: list[tuple[str, str]]
+    members_fields: dict[str, tuple[str, ...]]
+    """Others would have a controller make services, accounts or volumes, or pass Kueue by."""
+    for_members: list[tuple[str, str]]
+
+    @property
+    def parts(self) -> dict[str, str]:
+        return {
+            "labels": "object.metadata.?labels.orValue({})",
+            "queue": f"variables.labels[?'{QUEUE_LABEL}'].orValue('')",
+            **self.own_parts,
+            "pods": "variables.singles + variables.groups.map(g, g.template.spec)",
+        }
 
 
 def _cel(value: object) -> str:
@@ -51,14 +53,78 @@ def _cel(value: object) -> str:
     return json.dumps(value)
 
 
-def _total(resource: str) -> str:
+_RAYJOB = _Kind(
+    "",
+    ("ray.io", "rayjobs"),
+    {
+        "cluster": "object.spec.rayClusterSpec",
+        "groups": "variables.cluster.?workerGroupSpecs.orValue([])",
+        "singles": "[variables.cluster.headGroupSpec.template.spec]"
+        " + (has(object.spec.submitterPodTemplate) ? [object.spec.submitterPodTemplate.spec] : [])",
+    },
+    count="double(g.?replicas.orValue(0)) * double(g.?numOfHosts.orValue(1))",
+    is_queued="has(object.spec.rayClusterSpec)",
+    for_the_queue=[
+        (
+            "object.spec.?ttlSecondsAfterFinished.orValue(0) == 0",
+            _cel("remove ttlSecondsAfterFinished: the next job needs the pods' room at once"),
+        ),
+        (
+            "variables.groups.all(g, g.?minReplicas.orValue(0) <= g.?replicas.orValue(0))",
+            _cel("set each worker group's replicas to its minReplicas or more"),
+        ),
+    ],
+    members_fields={
+        "object.spec": (
+            *("entrypoint", "entrypointNumCpus", "entrypointNumGpus", "entrypointResources"),
+            *("runtimeEnvYAML", "metadata", "jobId", "suspend", "backoffLimit", "rayClusterSpec"),
+            *("submissionMode", "submitterConfig", "submitterPodTemplate"),
+            *("shutdownAfterJobFinishes", "ttlSecondsAfterFinished"),
+            *("activeDeadlineSeconds", "preRunningDeadlineSeconds"),
+        ),
+        "variables.cluster": (
+            *("rayVersion", "authOptions", "headGroupSpec", "workerGroupSpecs"),
+            "enableInTreeAutoscaling",  # which Kueue refuses if it is true
+        ),
+        "variables.cluster.headGroupSpec": ("template", "rayStartParams", "resources", "labels"),
+    },
+    for_members=[
+        ("has(object.spec.rayClusterSpec)", _cel("a member's job brings its own rayClusterSpec"))
+    ],
+)
+_PLAIN_JOB = _Kind(
+    "-plain",
+    ("batch", "jobs"),
+    {"groups": "[object.spec]", "singles": "[]"},
+    count="double(g.parallelism)",
+    # Those with an owner are KubeRay's submitters, which their RayJob has paid for.
+    is_queued=f"object.metadata.?labels[?'{QUEUE_LABEL}'].hasValue()"
+    " && !has(object.metadata.ownerReferences)",
+    for_the_queue=[
+        ("object.spec.?suspend.orValue(false)", _cel("set spec.suspend, and the queue starts it"))
+    ],
+    members_fields={
+        "object.spec": (
+            *("template", "suspend", "parallelism", "completions", "completionMode"),
+            *("backoffLimit", "podFailurePolicy", "podReplacementPolicy"),
+            *("activeDeadlineSeconds", "ttlSecondsAfterFinished", "selector", "manualSelector"),
+        )
+    },
+    for_members=[
+        ("!object.spec.?manualSelector.orValue(false)", _cel("a member may not set manualSelector"))
+    ],
+)
+_KINDS = _RAYJOB, _PLAIN_JOB
+_VOLUMES = ("configMap", "secret", "emptyDir", "persistentVolumeClaim", "downwardAPI", "projected")
+
+
+def _total(kind: _Kind, resource: str) -> str:
     def of(pod: str) -> str:
-        request, limit = (f"c.?resources.?{kind}[?'{resource}']" for kind in ("requests", "limits"))
+        request, limit = (f"c.?resources.?{key}[?'{resource}']" for key in ("requests", "limits"))
         amount = f"quantity(string({request}.or({limit}).orValue('0'))).asApproximateFloat()"
         return f"{pod}.containers.map(c, {amount}).sum()"
 
-    count = "double(g.?replicas.orValue(0)) * double(g.?numOfHosts.orValue(1))"
-    workers = f"variables.groups.map(g, {count} * {of('g.template.spec')})"
+    workers = f"variables.groups.map(g, {kind.count} * {of('g.template.spec')})"
     return f"(variables.singles.map(p, {of('p')}) + {workers}).sum()"
 
 
@@ -66,7 +132,11 @@ def _each_container(holds: str) -> str:
     return f"variables.pods.all(p, (p.containers + p.?initContainers.orValue([])).all(c, {holds}))"
 
 
-def for_the_queue(plan: Plan, size: Resources, queues: list[str]) -> Policy:
+def for_the_queue(plan: Plan, size: Resources, queues: list[str]) -> list[Policy]:
+    return [_for_the_queue(kind, plan, size, queues) for kind in _KINDS]
+
+
+def _for_the_queue(kind: _Kind, plan: Plan, size: Resources, queues: list[str]) -> Policy:
     def fits(name: str, most: float, asked: str, shown: str) -> tuple[str, str]:
         # Sums of fractions are not exact.
         return (
@@ -84,14 +154,7 @@ def for_the_queue(plan: Plan, size: Resources, queues: list[str]) -> Policy:
             f"variables.labels[?'{PRIORITY_LABEL}'].orValue('normal') in {_cel(list(PRIORITIES))}",
             _cel(f"set its label {PRIORITY_LABEL} to {either(PRIORITIES)}"),
         ),
-        (
-            "object.spec.?ttlSecondsAfterFinished.orValue(0) == 0",
-            _cel("remove ttlSecondsAfterFinished: the next job needs the pods' room at once"),
-        ),
-        (
-            "variables.groups.all(g, g.?minReplicas.orValue(0) <= g.?replicas.orValue(0))",
-            _cel("set each worker group's replicas to its minReplicas or more"),
-        ),
+        *kind.for_the_queue,
         (
             _each_container(
                 "c.?resources.?limits.?memory.hasValue()"
@@ -118,36 +181,46 @@ def for_the_queue(plan: Plan, size: Resources, queues: list[str]) -> Policy:
         message = f"'it asks for more GPUs than its member may hold: ' + string({limit_of})"
         rules.append((f"variables.gpus <= double({limit_of})", message))
     if limit_s := lab.queue and lab.queue.time_limit_s:
-        shown = format_duration(limit_s)
+        allowed = f"a job may run for {format_duration(limit_s)}"
         rules.append(
             (
-                f"object.spec.?activeDeadlineSeconds.orValue({limit_s + 1}) <= {limit_s}"
-                " && object.spec.?backoffLimit.orValue(0) == 0",
-                _cel(
-                    f"a job may run for {shown}: set spec.activeDeadlineSeconds to at most "
-                    f"{limit_s}, and no backoffLimit"
-                ),
+                f"object.spec.?activeDeadlineSeconds.orValue({limit_s + 1}) <= {limit_s}",
+                _cel(f"{allowed}: set spec.activeDeadlineSeconds to at most {limit_s}"),
             )
         )
-    totals = {"gpus": _total(GPU), "cpu": _total("cpu"), "memory": _total("memory")}
-    when = "has(object.spec.rayClusterSpec)"
-    return Policy("queue", _RAYJOBS, "CREATE", when, rules, _PARTS | totals)
+        if kind is _RAYJOB:  # whose time starts anew with each try
+            no_retries = "object.spec.?backoffLimit.orValue(0) == 0"
+            rules.append((no_retries, _cel(f"{allowed}: remove its backoffLimit")))
+    amounts = {"gpus": GPU, "cpu": "cpu", "memory": "memory"}
+    parts = kind.parts | {name: _total(kind, resource) for name, resource in amounts.items()}
+    return Policy(f"queue{kind.suffix}", kind.resource, "CREATE", kind.is_queued, rules, parts)
 
 
 def for_members(plan: Plan) -> list[Policy]:
+    # Or a member could take a name that the stack has yet to publish.
+    naming = (
+        "object.metadata.name.matches('-[0-9]{8}-[0-9]{6}-[0-9a-f]{4}$')"
+        " && !has(object.metadata.finalizers)",
+        _cel("a member's only ConfigMaps are those of submissions; keep files in /shared"),
+    )
+    maps = Policy("members-configmaps", ("", "configmaps"), "CREATE", _BY_A_MEMBER, [naming])
+    return [maps, *(policy for kind in _KINDS for policy in _for_members(kind, plan))]
+
+
+def _for_members(kind: _Kind, plan: Plan) -> list[Policy]:
     """Pod Security refuses most of this too, but only once the job has taken its turn."""
     queues = {user: queue_of(plan.lab, user) for user in plan.lab.users}
     own_queue = f"{_cel(queues)}[?variables.member].orValue('{DEFAULT_QUEUE}')"
     kueues = f"!key.contains('kueue.x-k8s.io/') || key in {_cel([QUEUE_LABEL, PRIORITY_LABEL])}"
     volumes = "variables.pods.all(p, p.?volumes.orValue([]).all(v, {}))".format
     rules = [
-        ("has(object.spec.rayClusterSpec)", _cel("a member's job brings its own rayClusterSpec")),
+        *kind.for_members,
         *(
             (
                 f"{place}.all(key, key in {_cel(keys)})",
                 f"'a member may not set ' + {place}.filter(key, !(key in {_cel(keys)}))[0]",
             )
-            for place, keys in _FIELDS.items()
+            for place, keys in kind.members_fields.items()
         ),
         (
             f"variables.queue == {own_queue}",
@@ -196,6 +269,10 @@ def for_members(plan: Plan) -> list[Policy]:
     ]
     owner = f"oldObject.metadata.?labels[?'{USER_LABEL}'].orValue(variables.member)"
     stopping = [
+        (
+            "!has(oldObject.metadata.ownerReferences)",
+            _cel("this Job is a part of a RayJob; stop that"),
+        ),
         (f"{owner} == variables.member", f"'only ' + {owner} + ' may stop this job'"),
         (
             # Its cluster would run on, outside the queue and the time limit.
@@ -204,14 +281,8 @@ def for_members(plan: Plan) -> list[Policy]:
             _cel("a job's pods go with it: leave out --cascade=orphan"),
         ),
     ]
-    # Or a member could take a name that the stack has yet to publish.
-    naming = (
-        "object.metadata.name.matches('-[0-9]{8}-[0-9]{6}-[0-9a-f]{4}$')"
-        " && !has(object.metadata.finalizers)",
-        _cel("a member's only ConfigMaps are those of submissions; keep files in /shared"),
-    )
+    jobs, stops = (f"members-{name}{kind.suffix}" for name in ("jobs", "stops"))
     return [
-        Policy("members-jobs", _RAYJOBS, "CREATE", _BY_A_MEMBER, rules, _MEMBER | _PARTS),
-        Policy("members-stops", _RAYJOBS, "DELETE", _BY_A_MEMBER, stopping, _MEMBER),
-        Policy("members-configmaps", ("", "configmaps"), "CREATE", _BY_A_MEMBER, [naming]),
+        Policy(jobs, kind.resource, "CREATE", _BY_A_MEMBER, rules, _MEMBER | kind.parts),
+        Policy(stops, kind.resource, "DELETE", _BY_A_MEMBER, stopping, _MEMBER),
     ]

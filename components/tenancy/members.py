@@ -20,6 +20,7 @@ _READ = "get list watch"
 # No pod of their own, which would pass the queue, and no edit, with which a job could leave it.
 _MEMBERS_RULES = (
     ("ray.io", "rayjobs", f"{_READ} create delete"),
+    ("batch", "jobs", f"{_READ} create delete"),
     ("ray.io", "rayclusters", _READ),
     ("kueue.x-k8s.io", "workloads localqueues", _READ),
     ("", "pods pods/log events resourcequotas", _READ),

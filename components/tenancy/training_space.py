@@ -7,7 +7,15 @@ from zerolab.lab.units import format_size
 from zerolab.plan.cluster.runtime import ENVIRONMENTS_ON_NODE
 from zerolab.plan.cluster.vms import SCRATCH_PATH
 from zerolab.plan.planner import Plan
-from zerolab.plan.published import ENVIRONMENTS_CLAIM, NAMESPACE, QUOTA, SCRATCH_CLAIM, SHARED_CLAIM
+from zerolab.plan.published import (
+    ENVIRONMENTS_CLAIM,
+    NAMESPACE,
+    QUOTA,
+    SCRATCH_CLAIM,
+    SERVERS,
+    SERVES_LABEL,
+    SHARED_CLAIM,
+)
 
 # By default a node takes a name to be missing, and a file to be unchanged, for up to a minute.
 NFS_OPTIONS = ["lookupcache=positive", "actimeo=3"]
@@ -74,4 +82,7 @@ class TrainingSpace(pulumi.ComponentResource):
             declare(self, body, self.namespace, deleted_with=self.namespace.resource)
         quota = manifest("v1", "ResourceQuota", QUOTA, spec={"hard": plan.quota.as_quota()})
         self.quota = declare(self, quota, self.namespace)
+        servers = {"clusterIP": "None", "selector": {SERVES_LABEL: "true"}}
+        body = manifest("v1", "Service", SERVERS, metadata=metadata, spec=servers)
+        declare(self, body, self.namespace)
         self.register_outputs({})

@@ -13,8 +13,7 @@ from labs import ROOT
 from members import JOBS, Member, hand_made
 from reference import SETTINGS, losses_in, train_plainly
 
-from zerolab.jobs.backends.cluster.queue import is_active
-from zerolab.jobs.backends.cluster.rayjob import job_name
+from zerolab.jobs.backends.cluster.job_objects import is_active, job_name
 from zerolab.kube import ApiError, path_of
 
 SPACE = "ai-training"

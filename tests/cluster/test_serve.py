@@ -38,8 +38,8 @@ def test_a_member_serves_the_demos_model_and_ctrl_c_frees_the_quota(lab, ada):
         assert [(entry["run"], entry["user"]) for entry in status["queue"]] == [
             ("demo-server", "ada")
         ]
-        assert (status["submissions"][-1]["message"], pods_in_use(lab)) == ("serving", 4)
-        assert key not in lab.kubectl("get", "rayjobs,configmaps", "-o", "yaml", secret=True).stdout
+        assert (status["submissions"][-1]["message"], pods_in_use(lab)) == ("serving", 2)
+        assert key not in lab.kubectl("get", "jobs,configmaps", "-o", "yaml", secret=True).stdout
         health = server.told["cluster_url"].replace("/v1", "/health")
         fetch = "import sys, urllib.request as r; print(r.urlopen(sys.argv[1]).read())"
         assert (
@@ -57,12 +57,12 @@ def test_a_member_serves_the_demos_model_and_ctrl_c_frees_the_quota(lab, ada):
 
 
 @pytest.mark.long
-def test_a_detached_server_outlives_its_head_and_stops_by_its_runs_name(lab):
+def test_a_detached_server_outlives_its_pod_and_stops_by_its_runs_name(lab):
     key = lab.report("serve", "local", "demo", "--detach", secret=True)["api_key"]
     attach = lab.start("zerolab", "serve", "local", "demo", "--attach", "--port", "0", "--json")
     with announced(attach, key) as server:
         before = server.complete(PROMPTS[0], temperature=0).choices[0].text
-        lab.kubectl("delete", "pod", "-l", "ray.io/node-type=head")
+        lab.kubectl("delete", "pod", "-l", "zerolab.io/run=demo-server")
 
         def is_back():
             try:

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from zerolab.training.contract.jobs import AnyJob, Job, Script, Serve, Shell, Train
+from zerolab.training.contract.jobs import NO_MODEL, AnyJob, Job, Script, Serve, Shell, Train
 from zerolab.training.errors import RunError
 
 
@@ -32,7 +32,7 @@ def _from_format_1(content: dict[str, Any]) -> Job:
     script = content.get("script")
     kind: type[Job] = Train
     if content.get("serving"):
-        kind = Serve
+        kind, content = Serve, {**content, "model": NO_MODEL}
     elif script:
         kind = Script if script.get("path") else Shell
     keys = {**content, "code": script, "long_rows": "cut", "format_version": 2}

@@ -93,8 +93,15 @@ class Job(Record):
 
     has_steps: ClassVar[bool] = False
     """Whether it records steps, and saves checkpoints from which it can resume."""
-    head_ports: ClassVar[dict[str, int]] = {}
-    """Those on which its Ray head listens, beside Ray's own."""
+    needs_ray: ClassVar[bool] = False
+    """Others run in one pod, as a plain Job."""
+    ports: ClassVar[dict[str, int]] = {}
+    """On which the lab's other pods may reach it."""
+
+    @property
+    def own_image(self) -> str | None:
+        """One that brings its own Python, in place of the lab's image and environment."""
+        return None
 
     @property
     def inputs(self) -> Inputs:
@@ -146,6 +153,7 @@ class Train(Job, TrainSettings):
     """For AdamW, when ds_config.json names no optimizer."""
 
     has_steps = True
+    needs_ray = True
 
     @property
     def inputs(self) -> Inputs:
@@ -186,6 +194,8 @@ class Script(Job):
     data: str = ""
     eval_data: str | None = None
 
+    needs_ray = True
+
     @property
     def inputs(self) -> Inputs:
         data = tuple(DataEntry(path=path) for path in data_paths(self.data))
@@ -200,13 +210,24 @@ class Script(Job):
 class Serve(Job):
     kind: Literal["serve"] = "serve"
     serving: Serving
+    model: ModelSource = NO_MODEL
+    """One that must first come from the hub."""
+    image: str | None = None
 
     # Prometheus looks for this name.
-    head_ports: ClassVar[dict[str, int]] = {"serve": SERVE_PORT}
+    ports: ClassVar[dict[str, int]] = {"serve": SERVE_PORT}
+
+    @property
+    def own_image(self) -> str | None:
+        return self.image
+
+    @property
+    def inputs(self) -> Inputs:
+        return Inputs(self.name, self.model)
 
     @property
     def headline(self) -> dict[str, str]:
-        return {"serves": self.serving.adapter_path or self.serving.model_path}
+        return {"serves": self.serving.adapter_path or self.serving.model_path or self.model.name}
 
     def status_once_started(self, is_ready: bool) -> tuple[str, str]:
         return ("running", "serving") if is_ready else ("starting", "loading the model")
@@ -231,7 +252,7 @@ class Evaluate(Job):
 
 
 class Shell(Job):
-    """Its pods only wait, for `zerolab shell` to enter one."""
+    """Its pod only waits, for `zerolab shell` to enter it."""
 
     kind: Literal["shell"] = "shell"
 

@@ -1,4 +1,4 @@
-"""Runs an evaluation: in its one worker pod, or on this computer without Ray."""
+"""Runs an evaluation. Needs no Ray."""
 
 import importlib.util
 from pathlib import Path
@@ -22,17 +22,5 @@ def run(contract: Contract[Evaluate]) -> str:
         variables |= packages.in_front(installed)
     arguments = ["-m", "zerolab.training.evaluation.compare", str(folder / CONTRACT_FOLDER)]
     workdir = Path(job.comparison.task_folder or folder)
-    if not job.pods:
-        return _explained(run_python(arguments, workdir, variables))
-    import ray
-
-    from zerolab.training.launch.ray_cluster import connected, rank_threads
-
-    threads, gpus = rank_threads(contract) * job.workers, job.workers * (job.accelerator == "gpu")
-    with connected(contract):
-        task = ray.remote(run_python).options(num_cpus=threads, num_gpus=gpus, max_retries=0)
-        return _explained(ray.get(task.remote(arguments, workdir, variables)))
-
-
-def _explained(error: str) -> str:
+    error = run_python(arguments, workdir, variables)
     return error.partition("RunError: ")[2] or (error and f"the evaluation {error}")

@@ -1,1 +1,1 @@
-"""The model server: the gate, and the engine behind it."""
+"""The model server: the gate, and the engines behind it."""

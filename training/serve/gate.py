@@ -12,7 +12,7 @@ from zerolab.training.contract.serving import Serving
 
 OLDEST_EVERY = 4
 """One place in this many goes to the request that has waited longest, whatever its priority."""
-_STEPS_JUDGED = 8
+STEPS_JUDGED = 8
 _GROW_BELOW = 0.8
 _SHRINK_TO = 0.75
 # A target that even one request misses would end all batching, and gain next to nothing.
@@ -28,6 +28,7 @@ class FullError(Exception):
 class _Ticket:
     priority: int
     tokens: int
+    answers: int
     turn: asyncio.Future[None] = field(default_factory=asyncio.Future)
     admitted: bool = False
 
@@ -45,7 +46,7 @@ class BatchSize:
         if running > self.limit:  # the last cut has not taken effect
             return
         self._gaps.append(gap_s)
-        if len(self._gaps) < _STEPS_JUDGED * running:
+        if len(self._gaps) < STEPS_JUDGED * running:
             return
         # The median, since a step that reads a new prompt is slow in a batch of any size.
         usual_s, self._gaps = statistics.median(self._gaps), []
@@ -56,8 +57,8 @@ class BatchSize:
 
 
 class Gate:
-    def __init__(self, settings: Serving, alone_s: float = 0) -> None:
-        self.size = BatchSize(settings, alone_s)
+    def __init__(self, settings: Serving) -> None:
+        self.size = BatchSize(settings, 0)
         self.running = 0
         self._settings = settings
         self._waiting: list[_Ticket] = []  # oldest first
@@ -70,6 +71,10 @@ class Gate:
     def waiting(self) -> int:
         return len(self._waiting)
 
+    def calibrate(self, alone_s: float) -> None:
+        """For an engine that has just started."""
+        self.size = BatchSize(self._settings, alone_s)
+
     def check(self, priority: int) -> None:
         """Raises if a request would be turned away now."""
         if self._is_full() and not self._displaced_by(priority):
@@ -80,13 +85,13 @@ class Gate:
         self._admit()
 
     @contextlib.asynccontextmanager
-    async def place(self, priority: int, tokens: int) -> AsyncIterator[None]:
+    async def place(self, priority: int, tokens: int, answers: int = 1) -> AsyncIterator[None]:
         """Holds cache for all of its `tokens`, so that the engine never has to evict a request."""
         self.check(priority)
         if self._is_full() and (last := self._displaced_by(priority)):
             self._waiting.remove(last)
             last.turn.set_exception(self._refusal())
-        ticket = _Ticket(priority, self._settings.in_pages(tokens))
+        ticket = _Ticket(priority, self._settings.in_pages(tokens), answers)
         if not (self.running or self._waiting or self._gathering):
             wait_s = self._settings.max_wait_ms / 1000
             self._gathering = asyncio.get_running_loop().call_later(wait_s, self._gathered)
@@ -102,7 +107,7 @@ class Gate:
             self._held_s += (time.monotonic() - began - self._held_s) / 8
         finally:
             if ticket.admitted:
-                self.running -= 1
+                self.running -= ticket.answers
                 self._free_tokens += ticket.tokens
             elif ticket in self._waiting:
                 self._waiting.remove(ticket)
@@ -134,11 +139,12 @@ class Gate:
             ticket = self._waiting[0]
             if (self._admitted + 1) % OLDEST_EVERY:
                 ticket = max(self._waiting, key=lambda ticket: ticket.priority)
-            if ticket.tokens > self._free_tokens:  # no shorter one may pass it
+            is_too_many = self.running and self.running + ticket.answers > self.size.limit
+            if is_too_many or ticket.tokens > self._free_tokens:  # no smaller one may pass it
                 return
             self._waiting.remove(ticket)
             self._free_tokens -= ticket.tokens
-            self.running += 1
+            self.running += ticket.answers
             self._admitted += 1
             ticket.admitted = True
             ticket.turn.set_result(None)

@@ -1,12 +1,12 @@
-"""OpenAI's requests, replies and errors."""
+"""OpenAI's requests and errors."""
 
-import time
-import uuid
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import (
+    AliasChoices,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -16,18 +16,12 @@ from pydantic import (
     model_validator,
 )
 
+from zerolab.training.contract.serving import EngineName
+from zerolab.training.serve import parameters
+
 MOST_CHOICES = 16
 _PRIORITIES = {"low": -1, "normal": 0, "high": 1}
-# Each would change the answer, so it is refused unless it has a value that asks for nothing.
-_UNSUPPORTED: dict[str, tuple[object, ...]] = {
-    **dict.fromkeys(("tools", "functions"), ([],)),
-    **dict.fromkeys(("logprobs", "top_logprobs", "echo"), (False,)),
-    "response_format": ({"type": "text"},),
-    "suffix": ("",),
-    "best_of": (1,),
-    "repetition_penalty": (1,),
-    "min_p": (0,),
-}
+DONE = b"data: [DONE]\n\n"
 
 Json = dict[str, Any]
 
@@ -46,6 +40,15 @@ class RefusalError(Exception):
         return {"error": {**error, "type": "server_error" if self.status >= 500 else kind}}
 
 
+def unsupported(param: str, why: str) -> RefusalError:
+    message = f"This server does not support {param[:200]}: {why}."
+    return RefusalError(400, message, "unsupported_parameter", param[:200])
+
+
+def event(content: Json) -> bytes:
+    return f"data: {json.dumps(content)}\n\n".encode()
+
+
 def _listed(value: object) -> object:
     is_tokens = isinstance(value, list) and value and isinstance(value[0], int)
     return [value] if isinstance(value, str) or is_tokens else value
@@ -55,6 +58,10 @@ def _level(value: object) -> object:
     if isinstance(value, str) and value.isalpha() and value not in _PRIORITIES:
         raise ValueError("use low, normal, high or a whole number")
     return _PRIORITIES.get(value, value) if isinstance(value, str) else value
+
+
+def _role(role: object) -> object:
+    return "system" if role == "developer" else role
 
 
 def _text(content: object) -> object:
@@ -90,12 +97,15 @@ class Sampling(_Lenient):
 
 
 class _StreamOptions(_Lenient):
+    model_config = ConfigDict(extra="forbid")
+
     include_usage: bool = False
+    include_obfuscation: Annotated[bool, Field(exclude=True)] = False
 
 
 class Request(Sampling):
     model: str
-    max_tokens: Annotated[int, Field(ge=1)] | None = None
+    max_tokens: Annotated[int, Field(ge=0)] | None = None
     n: Annotated[int, Field(ge=1, le=MOST_CHOICES)] = 1
     stop: Annotated[
         list[Annotated[str, Field(max_length=256)]], BeforeValidator(_listed), Field(max_length=16)
@@ -103,16 +113,40 @@ class Request(Sampling):
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
     priority: Annotated[int, BeforeValidator(_level)] = 0
+    prompt_cache_key: Annotated[str, Field(max_length=64)] = ""
+
+    of_vllm: ClassVar[frozenset[str]]
+
+    @property
+    def choices(self) -> int:
+        return self.n
 
 
 class Message(_Lenient):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: Annotated[str, BeforeValidator(_text)]
+    model_config = ConfigDict(extra="ignore")  # clients send back all that a reply had
+
+    role: Annotated[Literal["system", "user", "assistant", "tool"], BeforeValidator(_role)]
+    content: Annotated[str, BeforeValidator(_text)] = ""
+    name: str | None = None
+    reasoning: Annotated[
+        str | None, Field(validation_alias=AliasChoices("reasoning", "reasoning_content"))
+    ] = None
+    tool_calls: list[Json] | None = None
+    tool_call_id: str | None = None
+
+    @model_validator(mode="after")
+    def _says_something(self) -> "Message":
+        if "content" not in self.model_fields_set and not (self.tool_calls or self.reasoning):
+            raise ValueError("it has no content")
+        return self
 
 
 class ChatRequest(Request):
     messages: Annotated[list[Message], Field(min_length=1)]
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
+    chat_template_kwargs: dict[str, bool | int | str] = {}
+
+    of_vllm = parameters.VLLM_CHAT
 
 
 class CompletionRequest(Request):
@@ -122,58 +156,40 @@ class CompletionRequest(Request):
         Field(min_length=1, max_length=MOST_CHOICES),
     ]
 
+    of_vllm = parameters.VLLM_COMPLETION
 
-_Request = TypeVar("_Request", bound=Request)
+    @property
+    def choices(self) -> int:
+        return self.n * len(self.prompt)
 
 
-def parse(kind: type[_Request], body: bytes) -> _Request:
+AnyRequest = ChatRequest | CompletionRequest
+
+
+def parse(kind: type[AnyRequest], body: bytes, engine: EngineName) -> AnyRequest:
+    """The extra fields that it leaves are all for the engine."""
     try:
         request = kind.model_validate_json(body)
     except ValidationError as error:
         first = error.errors()[0]
         param = ".".join(map(str, first["loc"])).removesuffix(".str")[:200]
-        message = first["msg"].removeprefix("Value error, ")
-        raise RefusalError(
-            400, f"{param or 'The body'}: {message}.", "invalid_value", param or None
-        ) from None
-    for key, value in (request.model_extra or {}).items():
-        # `logprobs: 0` asks for those of the chosen tokens.
-        is_zero = key == "logprobs" and value is not False
-        if key in _UNSUPPORTED and (is_zero or value not in _UNSUPPORTED[key]):
-            message = f"This server does not support {key}; leave it out."
-            raise RefusalError(400, message, "unsupported_parameter", key)
+        raise _invalid(param, first["msg"].removeprefix("Value error, ")) from None
+    extras = request.model_extra or {}
+    has_tools = bool(extras.get("tools"))
+    for key, value in list(extras.items()):
+        if parameters.asks_for_nothing(key, value, has_tools):
+            del extras[key]
+        elif key not in kind.of_vllm:
+            raise unsupported(key, parameters.way_out(key, [*kind.model_fields, *kind.of_vllm]))
+        elif engine != "vllm":
+            raise unsupported(key, "leave it out, or serve with --engine vllm")
+    if request.max_tokens == 0 and not extras.get("echo"):
+        raise _invalid("max_tokens", "Input should be greater than or equal to 1")
+    if request.choices > MOST_CHOICES:
+        many = f"the prompts times n are {request.choices}"
+        raise _invalid("n", f"{many}; send at most {MOST_CHOICES} at once")
     return request
 
 
-def usage(prompt_tokens: int, completion_tokens: int) -> Json:
-    return {
-        "prompt_tokens": prompt_tokens,
-        "completion_tokens": completion_tokens,
-        "total_tokens": prompt_tokens + completion_tokens,
-    }
-
-
-class Reply:
-    """The whole of one, or its chunks."""
-
-    def __init__(self, request: Request) -> None:
-        self._chat, self._streams = isinstance(request, ChatRequest), request.stream
-        self._begun: set[int] = set()
-        chat = "chat.completion.chunk" if request.stream else "chat.completion"
-        self._head = {
-            "id": f"{'chatcmpl' if self._chat else 'cmpl'}-{uuid.uuid4().hex}",
-            "object": chat if self._chat else "text_completion",
-            "created": int(time.time()),
-            "model": request.model,
-        }
-
-    def choice(self, index: int, text: str, finish_reason: str | None) -> Json:
-        content: Json = {"text": text}
-        if self._chat:
-            role = {} if index in self._begun else {"role": "assistant"}
-            content = {"delta" if self._streams else "message": {**role, "content": text}}
-            self._begun.add(index)
-        return {"index": index, **content, "logprobs": None, "finish_reason": finish_reason}
-
-    def body(self, choices: list[Json], counts: Json | None = None) -> Json:
-        return {**self._head, "choices": choices, "usage": counts}
+def _invalid(param: str, message: str) -> RefusalError:
+    return RefusalError(400, f"{param or 'The body'}: {message}.", "invalid_value", param or None)

@@ -3,42 +3,39 @@
 import asyncio
 import contextlib
 import hmac
-import json
 import time
-from collections.abc import AsyncGenerator
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import JSONResponse, Response, StreamingResponse
+from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from zerolab.training.contract.serving import Serving, key_digest
-from zerolab.training.serve import protocol as protocol
-from zerolab.training.serve.answers import Answerer, Piece
-from zerolab.training.serve.gate import FullError
-from zerolab.training.serve.protocol import ChatRequest, CompletionRequest, Json, RefusalError
-from zerolab.training.serve.text import Prompter
+from zerolab.training.serve import protocol
+from zerolab.training.serve.engine import Engine
+from zerolab.training.serve.gate import FullError, Gate
+from zerolab.training.serve.metrics import Metrics
+from zerolab.training.serve.protocol import AnyRequest, ChatRequest, CompletionRequest, RefusalError
 
 _GONE = 499
+_EVENTS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 
 
 class Routes:
-    def __init__(self, settings: Serving, prompter: Prompter, answerer: Answerer) -> None:
-        self._settings, self._prompter, self._answerer = settings, prompter, answerer
-        self._card = {
-            "id": settings.name,
-            "object": "model",
-            "created": int(time.time()),
-            "owned_by": "zerolab",
-            "max_model_len": settings.context,
-        }
+    def __init__(self, settings: Serving, gate: Gate, metrics: Metrics) -> None:
+        self._settings, self._gate, self.metrics = settings, gate, metrics
+        self.engine: Engine | None = None
+        self._last_used = time.monotonic()
+        card = {"object": "model", "created": int(time.time()), "owned_by": "zerolab"}
+        card |= {"max_model_len": settings.context}
+        self._cards = {name: {"id": name, **card} for name in settings.adapters}
         self.app = Starlette(
             routes=[
-                Route("/v1/chat/completions", self._generate, methods=["POST"]),
-                Route("/v1/completions", self._generate, methods=["POST"]),
+                Route("/v1/chat/completions", self, methods=["POST"]),
+                Route("/v1/completions", self, methods=["POST"]),
                 Route("/v1/models", self._models),
                 Route("/v1/models/{name:path}", self._models),
                 Route("/health", self._health),
@@ -47,21 +44,35 @@ class Routes:
             exception_handlers=dict.fromkeys((RefusalError, HTTPException, 500), _refuse),
         )
 
+    def use(self, engine: Engine | None) -> None:
+        self.engine, self._last_used = engine, time.monotonic()
+
+    @property
+    def idle_s(self) -> float:
+        """Since the last request to generate that had the key."""
+        return 0 if self._gate.running or self._gate.waiting else time.monotonic() - self._last_used
+
+    def _running_engine(self) -> Engine:
+        if not (self.engine and self.engine.is_running()):
+            message = "The engine is starting; try again shortly."
+            raise RefusalError(503, message, None, None, {"Retry-After": "10"})
+        return self.engine
+
     async def _health(self, _: Request) -> Response:
-        if not self._answerer.engine.is_running():
-            raise RefusalError(503, "The engine has stopped, and will be started again.")
+        self._running_engine()
         return JSONResponse({"status": "ok"})
 
     async def _metrics(self, _: Request) -> Response:
-        text = generate_latest(self._answerer.metrics.registry)
-        return Response(text, media_type=CONTENT_TYPE_LATEST)
+        if self.engine and self.engine.is_running():
+            await self.engine.update_metrics()
+        return Response(generate_latest(self.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     async def _models(self, http: Request) -> Response:
         self._check_key(http)
         if "name" not in http.path_params:
-            return JSONResponse({"object": "list", "data": [self._card]})
-        self._check_model(http.path_params["name"])
-        return JSONResponse(self._card)
+            return JSONResponse({"object": "list", "data": list(self._cards.values())})
+        self._check_model(name := http.path_params["name"])
+        return JSONResponse(self._cards[name])
 
     def _check_key(self, http: Request) -> None:
         scheme, _, key = http.headers.get("authorization", "").partition(" ")
@@ -73,8 +84,9 @@ class Routes:
             )
 
     def _check_model(self, name: str) -> None:
-        if name != self._settings.name:
-            message = f"There is no model {name[:200]!r} here; use {self._settings.name!r}."
+        if name not in self._cards:
+            names = " or ".join(map(repr, self._cards))
+            message = f"There is no model {name[:200]!r} here; use {names}."
             raise RefusalError(404, message, "model_not_found", "model")
 
     async def _body(self, http: Request) -> bytes:
@@ -87,86 +99,54 @@ class Routes:
                 raise refusal
         return bytes(body)
 
-    async def _generate(self, http: Request) -> Response:
-        status = _GONE
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """The two routes that generate. Their work is cancelled as soon as the client leaves."""
+        http, status = Request(scope, receive), _GONE
         try:
-            response = await self._respond(http)
-            status = response.status_code
+            self._check_key(http)
+            is_chat = scope["path"].endswith("/chat/completions")
+            kind: type[AnyRequest] = ChatRequest if is_chat else CompletionRequest
+            request = protocol.parse(kind, await self._body(http), self._settings.engine)
+            self._check_model(request.model)
+            self._gate.check(request.priority)  # before any work is spent on it
+            self._last_used = time.monotonic()
+            work = asyncio.create_task(self._reply(request, send))
+            leaving = asyncio.ensure_future(receive())
+            try:
+                await asyncio.wait((work, leaving), return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                leaving.cancel()
+                work.cancel()
+                self._last_used = time.monotonic()
+            if work.done():
+                status = work.result()
         except ClientDisconnect:
-            response = Response(status_code=_GONE)
+            pass
         except Exception as error:
             refusal = _refusal(error)
             status = refusal.status
             raise refusal from None
         finally:
-            self._answerer.metrics.requests.labels(status).inc()
-        return response
+            self.metrics.requests.labels(status).inc()
 
-    async def _respond(self, http: Request) -> Response:
-        self._check_key(http)
-        body = await self._body(http)
-        request: ChatRequest | CompletionRequest = (
-            protocol.parse(ChatRequest, body)
-            if http.url.path.endswith("/chat/completions")
-            else protocol.parse(CompletionRequest, body)
-        )
-        self._check_model(request.model)
-        self._answerer.gate.check(request.priority)  # before any work is spent on it
-        prompts = await asyncio.to_thread(self._prompter.prompts, request)
-        pieces = self._answerer.pieces(request, prompts)
-        reply, read = protocol.Reply(request), sum(len(prompt.tokens) for prompt in prompts)
-        if request.stream:
-            # The status goes out with the first piece, since until then it may become 429.
-            counted = read if request.stream_options.include_usage else None
-            return _Events(await anext(pieces), pieces, reply, counted)
-        texts: dict[int, list[str]] = {}
-        choices, written = [], 0
-        async with contextlib.aclosing(pieces):
-            async for piece in pieces:
-                texts.setdefault(piece.index, []).append(piece.text)
-                written += piece.tokens
-                if piece.finish_reason:
-                    text = "".join(texts[piece.index])
-                    choices.append(reply.choice(piece.index, text, piece.finish_reason))
-        choices.sort(key=lambda choice: choice["index"])
-        return JSONResponse(reply.body(choices, protocol.usage(read, written)))
-
-
-class _Events(StreamingResponse):
-    def __init__(
-        self,
-        first: Piece,
-        rest: AsyncGenerator[Piece, None],
-        reply: protocol.Reply,
-        prompt_tokens: int | None,
-    ) -> None:
-        """Without `prompt_tokens`, no usage is sent."""
-        self._rest, self._reply = rest, reply
-        events = self._events(first, prompt_tokens)
-        super().__init__(events, 200, {"Cache-Control": "no-cache"}, "text/event-stream")
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with contextlib.aclosing(self._rest):
-            await super().__call__(scope, receive, send)
-
-    async def _events(self, first: Piece, prompt_tokens: int | None) -> AsyncGenerator[str, None]:
-        piece: Piece | None = first
-        written = 0
-        try:
-            while piece:
-                written += piece.tokens
-                choice = self._reply.choice(piece.index, piece.text, piece.finish_reason)
-                yield _event(self._reply.body([choice]))
-                piece = await anext(self._rest, None)
-            if prompt_tokens is not None:
-                yield _event(self._reply.body([], protocol.usage(prompt_tokens, written)))
-        except Exception as error:
-            yield _event(_refusal(error).body())
-        yield "data: [DONE]\n\n"
-
-
-def _event(content: Json) -> str:
-    return f"data: {json.dumps(content)}\n\n"
+    async def _reply(self, request: AnyRequest, send: Send) -> int:
+        """Returns the status for the metrics."""
+        status, ending = 200, b""
+        async with contextlib.aclosing(self._running_engine().answer(request)) as parts:
+            # The status goes out with the first part, since until then it may become 429.
+            part: bytes | None = await anext(parts)
+            whole = Response(part, media_type="application/json").raw_headers
+            headers = _EVENTS if request.stream else whole
+            await send({"type": "http.response.start", "status": 200, "headers": headers})
+            try:
+                while part:
+                    await send({"type": "http.response.body", "body": part, "more_body": True})
+                    part = await anext(parts, None)
+            except Exception as error:
+                refusal = _refusal(error)
+                status, ending = refusal.status, protocol.event(refusal.body()) + protocol.DONE
+        await send({"type": "http.response.body", "body": ending})
+        return status
 
 
 def _refusal(error: Exception) -> RefusalError:

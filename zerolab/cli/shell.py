@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from zerolab.cli.output import LabArgument, err, transfer_progress
+from zerolab.cli.output import LabArgument, err, guarding_the_terminal, transfer_progress
 from zerolab.errors import UnreachableError, ZerolabError
 from zerolab.lab.stack import Stack
 from zerolab.lab.units import format_duration
@@ -28,10 +28,11 @@ def shell(
         str | None, typer.Option("--command", "-c", help="For bash to run, in place of a prompt.")
     ] = None,
 ) -> None:
-    """Open bash in a worker pod, once it has come through the queue. Leaving frees the pod."""
+    """Open bash in a pod, once it has come through the queue. Leaving frees the pod."""
     from zerolab.jobs.backends.cluster import states
     from zerolab.jobs.backends.cluster.connect import open_files, reach, whoami
-    from zerolab.jobs.backends.cluster.shell import enter, plan_shell, worker_pod
+    from zerolab.jobs.backends.cluster.pod_states import only_pod
+    from zerolab.jobs.backends.cluster.shell import enter, plan_shell
     from zerolab.jobs.backends.cluster.submit import follow, read_limits, submit_run
 
     if command is None and not sys.stdin.isatty():
@@ -48,7 +49,7 @@ def shell(
         for state in follow(kube, ref):
             if state.ended:
                 raise ZerolabError(f"the shell {state.status} before it opened. {state.message}")
-            if pod := worker_pod(kube, ref):
+            if pod := only_pod(kube, ref):
                 break
             if state.message not in ("", shown):
                 err.print(shown := state.message)
@@ -56,7 +57,8 @@ def shell(
         err.print(f"In {pod}, for at most {limit}. Only what is in /shared outlives it.")
         with contextlib.suppress(UnreachableError):  # as when its time is up
             code = UnreachableError.exit_code
-            code = enter(kube, pod, command)
+            with contextlib.nullcontext() if command is None else guarding_the_terminal():
+                code = enter(kube, pod, command)
     except KeyboardInterrupt:
         code = _CTRL_C
     finally:

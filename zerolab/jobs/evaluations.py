@@ -20,8 +20,7 @@ from zerolab.models.model import Model
 from zerolab.plan.fit.evaluation import evaluation_bytes
 from zerolab.plan.fit.reservation import Wish, reserve
 from zerolab.plan.fit.room import gib
-from zerolab.plan.fit.serving import GPU_HOST_BYTES, RAY_BYTES
-from zerolab.plan.run.pods import MEMORY
+from zerolab.plan.memory.serving import GPU_HOST_BYTES
 from zerolab.plan.run_file import Limits, hardware_for
 from zerolab.training.contract.evaluation import Comparison, Scores
 from zerolab.training.contract.folder import MODEL_FOLDER, SCORES_FILE
@@ -102,18 +101,9 @@ def _plan_on_lab(
                 f"one node, and the lab cannot give those ({error.message})",
                 "take the model home with `zerolab export`",
             ) from None
-    pods, room = reserved.pods, reserved.room
-    ram_bytes = RAY_BYTES + (GPU_HOST_BYTES if hardware.gpus else needed)
-    if ram_bytes > room.ram_bytes * reserved.envelope["workers"]:
-        raise ZerolabError(
-            f"evaluating {run.name} needs {gib(ram_bytes)} of RAM, and a worker can have "
-            f"{gib(room.ram_bytes)}",
-            "raise quota.memory, or the nodes' memory",
-        )
-    rounded = math.ceil(ram_bytes / MEMORY.step) * MEMORY.step
-    size_bytes = max(pods.rank_memory_bytes, min(rounded, room.ram_bytes))
-    contract = Contract(Evaluate(**reserved.envelope, comparison=asked), {})
-    return contract.with_run(pods=pods.model_copy(update={"rank_memory_bytes": size_bytes}))
+    ram_bytes = GPU_HOST_BYTES if hardware.gpus else needed
+    envelope = reserved.with_memory(ram_bytes, f"evaluating {run.name}")
+    return Contract(Evaluate(**envelope, comparison=asked), {})
 
 
 def read_scores(backend: Backend, ref: Ref) -> Scores:

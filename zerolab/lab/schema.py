@@ -415,6 +415,8 @@ class Lab(Section):
     image: Annotated[Text, matching(r"\w[\w./:@-]*", "an image", "example.org/ray:1")] | None = None
     """Another image for all of the lab's pods. It needs bash, coreutils and Python 3.11 to 3.13
     with pip, and gets the same locked environment. Default: Ray's CUDA image."""
+    vllm_image: Annotated[Text, matching(r"\w[\w./:@-]*", "an image", "a.org/vllm:1")] | None = None
+    """Another image for model servers, such as a mirror's copy. Default: vLLM's official one."""
     queue: Annotated[Queue | None, BeforeValidator(switch)] = Queue()
     """`false` installs no Kueue, for a cluster that has its own."""
     users: Annotated[dict[Name, User], BeforeValidator(_named)] = {}

@@ -41,6 +41,10 @@ def is_shared(written: str) -> bool:
     return PurePosixPath(written).is_relative_to(SHARED)
 
 
+def is_hub_name(written: str) -> bool:
+    return bool(_HUB_NAME.fullmatch(written))
+
+
 def resolve_models(
     lab: Lab, stack: Stack, may_set_up: bool = False
 ) -> tuple[dict[str, Model], list[Problem], list[str]]:
@@ -133,7 +137,7 @@ def with_profile(written: str, model: Model, profiles: Profiles, may_set_up: boo
 
 
 def _is_path(written: str, local_path: Callable[[str], Path]) -> bool:
-    if written.lower().endswith(".json") or not _HUB_NAME.fullmatch(written):
+    if written.lower().endswith(".json") or not is_hub_name(written):
         return True
     return (local_path(written) / "config.json").is_file()
 

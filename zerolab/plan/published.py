@@ -20,6 +20,8 @@ SCRATCH_CLAIM = "scratch"
 HF_TOKEN_SECRET = "hf-token"
 TRACKERS_SECRET = "trackers"
 FILES_POD = "zerolab-files"
+SERVERS = "servers"
+"""The Service through which each model server has a name."""
 
 SYSTEM_NAMESPACE = "zerolab-system"
 NODE_POD = "zerolab-node"
@@ -35,19 +37,22 @@ GPU_NODE_LABEL = "zerolab.io/gpu"
 RUN_LABEL = "zerolab.io/run"
 SUBMISSION_LABEL = "zerolab.io/submission"
 USER_LABEL = "zerolab.io/user"
+SERVES_LABEL = "zerolab.io/serves"
 MAINTENANCE_PREFIX = "maintenance.zerolab.io/"
 """Of a Node's annotations, one for each reason for which it is in maintenance."""
 HELD_ANNOTATION = "zerolab.io/held"
-"""On a RayJob that a drain has taken off its nodes, until it may start again."""
+"""On a job that a drain has taken off its nodes, until it may start again."""
 PAUSES_ANNOTATION = "zerolab.io/pauses"
 """On a RayJob that saves a checkpoint when it is asked to."""
+NEVER_ANNOTATION = "zerolab.io/never-starts"
+"""On a plain Job that the queue has given up, with the reason."""
 FILLED_ANNOTATION = "zerolab.io/filled-by"
 """On a Secret whose content is not the stack's."""
 
 # What a member's run is planned from.
 _FOR_PLANNING: dict[str, Any] = {
     **dict.fromkeys(("sandbox", "kubeconfig", "nodes", "quota", "storage", "nvidia"), True),
-    **dict.fromkeys(("queue", "users"), True),
+    **dict.fromkeys(("queue", "users", "vllm_image"), True),
     "proxmox": {"endpoint"},
     "ssh": {"port"},
     "network": {"link_gbps"},

@@ -47,12 +47,15 @@ def kubernetes_images(version: str) -> list[Image]:
     ]
 
 
-def stand_in_images(python: Path, flanneld: Path, operators: dict[str, Path]) -> list[Image]:
+def stand_in_images(
+    python: Path, flanneld: Path, kube_router: Path, operators: dict[str, Path]
+) -> list[Image]:
     """`python` is a conda prefix, and `operators` has each add-on's program by its image."""
     return [
         *kubernetes_images(versions.SANDBOX_KUBERNETES),
         Image(versions.FLANNEL_IMAGE, {"/opt/bin/flanneld": flanneld}),
         Image(versions.FLANNEL_CNI_IMAGE, {"/flannel": WRAPPERS / "flannel.sh"}),
+        Image(versions.KUBE_ROUTER_IMAGE, {"/usr/local/bin/kube-router": kube_router}),
         *(Image(name, {"/manager": file}, user="65532:65532") for name, file in operators.items()),
         # Python keeps the path that it has here, where the environment was installed for it.
         Image(

@@ -32,8 +32,8 @@ def build_template(version: str = versions.SANDBOX_KUBERNETES) -> Template:
         root = pool.submit(_root)
         environment = pool.submit(_environment, name, python)
         operators = {addon.image: _operator(addon) for addon in ADD_ONS.values()}
-        flanneld = _flanneld()
-    stand_ins = images.stand_in_images(python, flanneld, operators)
+        flanneld, kube_router = _flanneld(), _kube_router()
+    stand_ins = images.stand_in_images(python, flanneld, kube_router, operators)
     return Template(
         root=root.result(),
         additions=_additions(root.result(), node, stand_ins),
@@ -74,13 +74,21 @@ def _operator(addon: AddOn) -> Path:
         main = _kueue_main() if addon is KUEUE else ""
         go.build(folder / addon.deployment, addon.module, main=main)
 
-    return cached(f"{addon.project}-{addon.version}", build) / addon.deployment
+    name = f"{addon.project}-{addon.version}{'-with-jobs' if addon is KUEUE else ''}"
+    return cached(name, build) / addon.deployment
 
 
 def _kueue_main() -> str:
-    """With only the RayJob integration, which spares the build a dozen other operators."""
+    """With only the integrations in use, which spares the build a dozen other operators."""
     main = (go.module_source(KUEUE.module) / "cmd/kueue/main.go").read_text()
-    return main.replace('/pkg/controller/jobs"', '/pkg/controller/jobs/rayjob"')
+    return re.sub(r'(\t_ ".*/pkg/controller/jobs)"\n', r'\1/job"\n\1/rayjob"\n', main)
+
+
+def _kube_router() -> Path:
+    def build(folder: Path) -> None:
+        go.build(folder / "kube-router", versions.KUBE_ROUTER_MODULE, "cmd/kube-router")
+
+    return cached(f"kube-router-{versions.KUBE_ROUTER}", build) / "kube-router"
 
 
 def _flanneld() -> Path:

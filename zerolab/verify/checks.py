@@ -14,7 +14,7 @@ from zerolab.checks import Check, exit_code
 from zerolab.errors import UnreachableError, ZerolabError
 from zerolab.jobs.backends.cluster import maintenance
 from zerolab.jobs.backends.cluster.connect import open_files
-from zerolab.jobs.backends.cluster.rayjob import RAYJOBS
+from zerolab.jobs.backends.cluster.job_objects import RAYJOBS
 from zerolab.jobs.storage.files import Files
 from zerolab.kube import ApiError, Kube, condition, is_ready, path_of
 from zerolab.lab.stack import SHARED

@@ -79,13 +79,6 @@ def test_datasets_settings_are_no_arguments():
     assert not [name for name in taken if "count" in name or "parquet" in name]
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_replica_port_has_no_setting():
-    from ray.serve._private import replica
-
-    assert 'add_port_to_grpc_server(self._server, "[::]:0")' in inspect.getsource(replica)
-
-
 def test_attention_kernels_are_not_chosen_by_the_card():
     from transformers.integrations import sdpa_attention
 

@@ -14,16 +14,16 @@ class Crowd:
         self.gate = Gate(Serving(**usual | changes))
         self.entered, self.refused, self._tasks = [], [], {}
 
-    async def _stay(self, name, priority, tokens):
+    async def _stay(self, name, priority, tokens, answers):
         try:
-            async with self.gate.place(priority, tokens):
+            async with self.gate.place(priority, tokens, answers):
                 self.entered.append(name)
                 await asyncio.Event().wait()
         except FullError:
             self.refused.append(name)
 
-    async def arrive(self, name, priority=0, tokens=1):
-        self._tasks[name] = asyncio.create_task(self._stay(name, priority, tokens))
+    async def arrive(self, name, priority=0, tokens=1, answers=1):
+        self._tasks[name] = asyncio.create_task(self._stay(name, priority, tokens, answers))
         await self._settle()
 
     async def leave(self, name=None):
@@ -97,6 +97,16 @@ async def test_the_cache_is_never_overbooked_and_short_requests_do_not_pass_a_lo
     assert crowd.entered == ["a"]
     await crowd.leave()
     assert crowd.entered == ["a", "long"]
+
+
+@run
+async def test_a_request_takes_a_place_for_each_answer_and_one_too_large_goes_alone():
+    crowd = Crowd(max_batch=4)
+    for name, answers in ("three", 3), ("nine", 9), ("one", 1):
+        await crowd.arrive(name, answers=answers)
+    assert crowd.entered == ["three"]
+    await crowd.leave()
+    assert (crowd.entered, crowd.gate.running) == (["three", "nine"], 9)
 
 
 @run

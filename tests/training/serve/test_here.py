@@ -1,4 +1,4 @@
-"""`zerolab serve --here`, with the real Ray Serve."""
+"""`zerolab serve --here`."""
 
 import ipaddress
 import json
@@ -99,7 +99,7 @@ def test_an_adapter_is_served_on_loopback_alone_until_ctrl_c(project):
         hosts = {ipaddress.ip_address(c.laddr.ip.removeprefix("::ffff:")) for c in listening}
         assert hosts and all(host.is_loopback for host in hosts)
     wait_until(
-        lambda: not any(p.is_running() and p.status() != "zombie" for p in family), "Ray", 60
+        lambda: not any(p.is_running() and p.status() != "zombie" for p in family), "its end", 60
     )
     stored = [file.read_text() for file in project.glob("runs/tuned-server/**/*") if file.is_file()]
     assert stored and KEY not in json.dumps([stored, server.told])
@@ -123,7 +123,28 @@ def test_what_has_no_model_is_refused(project, which, code, words):
     assert status == code and words in str(refusal["problems"])
 
 
-def test_a_port_that_is_taken_is_refused_before_ray_starts(project):
+def test_a_port_that_is_taken_is_refused_before_it_starts(project):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         refusal, code = report(project, "tuned", "--port", str(taken.getsockname()[1]))
     assert code == 2 and "--port" in refusal["problems"][0]["fix"]
+
+
+def test_an_idle_server_stops_by_itself_and_says_why(project):
+    with start(project, "tuned", "--with", "base", "--port", "0", "--idle", "1s") as process:
+        out, err = process.communicate()
+    assert (process.returncode, json.loads(out)["models"]) == (0, ["tuned", "base"])
+    assert "The server stopped. It had no request for 1 s" in err
+
+
+@pytest.mark.parametrize(
+    ("options", "code", "words"),
+    [
+        (("--idle", "5"), 2, "write 5m"),
+        (("--gpus", "2"), 2, "need a GPU"),
+        (("--engine", "vllm"), 1, "vLLM is not installed"),
+        (("--engine", "transformers", "--tool-parser", "hermes"), 2, "--tool-parser needs vLLM"),
+    ],
+)
+def test_options_that_cannot_be_honoured_are_refused(project, options, code, words):
+    refusal, status = report(project, "tuned", *options)
+    assert status == code and words in str(refusal["problems"])

@@ -3,13 +3,17 @@
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import openai
 import pytest
 from lab_project import wait_until
 from labs import WORDS, write_tiny_model
+from recited import by_peft, write_adapter, write_reciter
 from served import in_this_process, plainly
+from served_checks import answers_in_any_script
 
-from zerolab.training.serve.sampling import Sampler
+from zerolab.training.serve.transformers_engine.sampling import Sampler
+from zerolab.training.serve.transformers_engine.text import Answer, Prompt
 
 PROMPTS = [" ".join(WORDS[start : start + size]) for start, size in enumerate(range(1, 48, 4))]
 ENDLESS = {"logit_bias": {1: -100}}
@@ -23,6 +27,10 @@ def lively_model(folder, family="llama", length=128):
 def together(call, items):
     with ThreadPoolExecutor(len(items)) as pool:
         return list(pool.map(call, items))
+
+
+def generator_of(server):
+    return server.routes.engine.models["tiny"].generator
 
 
 def text_of(reply):
@@ -52,14 +60,14 @@ def test_a_batch_of_unequal_prompts_answers_as_transformers_does_one_at_a_time(
     assert len(set(expected)) > len(PROMPTS) / 2
     options = {"max_batch": len(PROMPTS), "max_wait_ms": 60_000, "latency_target_ms": 10**6}
     with in_this_process(folder, **options) as server:
-        batcher = server.engine._batcher
+        batcher = generator_of(server)._batcher
         model = batcher._manager.model if continuous else batcher._model
         model.register_forward_hook(lambda *_: passes.append(1))
         replies = together(
             lambda case: server.complete(case[0], max_tokens=case[1], temperature=0),
             list(zip(PROMPTS, lengths, strict=True)),
         )
-    assert server.engine.is_continuous == continuous
+    assert generator_of(server).is_continuous == continuous
     assert list(map(text_of, replies)) == expected
     assert len(passes) < sum(reply.usage.completion_tokens for reply in replies) / 2
 
@@ -162,8 +170,12 @@ def test_chat_uses_the_models_template(folder, tmp_path):
         ({"temperature": -1}, 400, "temperature", "greater than or equal to 0"),
         ({"max_tokens": 0}, 400, "max_tokens", "greater than or equal to 1"),
         ({"priority": "urgent"}, 400, "priority", "low, normal, high"),
-        ({"logprobs": 0}, 400, "logprobs", "does not support"),
+        ({"logprobs": 0}, 400, "logprobs", "--engine vllm"),
+        ({"ignore_eos": True}, 400, "ignore_eos", "--engine vllm"),
         ({"tools": [{}]}, 400, "tools", "does not support"),
+        ({"guided_choice": ["a"]}, 400, "guided_choice", "use structured_outputs"),
+        ({"temprature": 0}, 400, "temprature", "use temperature"),
+        ({"stream_options": {"usage": True}}, 400, "stream_options.usage", "not permitted"),
         ({"prompt": ["w1"] * 9, "n": 2}, 400, "n", "at most 16"),
     ],
 )
@@ -220,14 +232,63 @@ def test_a_full_queue_answers_429_and_a_cancelled_request_harms_no_other(tmp_pat
             assert [text_of(third.result())] == plainly(folder, ["w3"], 20)
         assert int(refused.value.response.headers["Retry-After"]) >= 1
         wait_until(lambda: not server.metric("batch_size"), "the batch to empty", 60)
-        if server.engine.is_continuous:
-            assert server.engine._batcher._manager.output_router.result_handlers == {}
+        if generator_of(server).is_continuous:
+            assert generator_of(server)._batcher._manager.output_router.result_handlers == {}
 
 
-def test_an_engine_that_dies_answers_500_and_says_so_in_its_health(folder, monkeypatch):
+def test_an_engine_that_dies_answers_500_and_is_started_again(folder, monkeypatch):
     with in_this_process(folder) as server:
-        monkeypatch.setattr(Sampler, "apply", lambda *_: 1 / 0)
-        for _ in range(2):
-            with pytest.raises(openai.InternalServerError):
-                server.complete("w1")
-        wait_until(lambda: server.http.get("/health").status_code == 503, "the health", 60)
+        first = server.routes.engine
+        with monkeypatch.context() as patch, pytest.raises(openai.InternalServerError):
+            patch.setattr(Sampler, "apply", lambda *_: 1 / 0)
+            server.complete("w1")
+        wait_until(lambda: server.routes.engine not in (first, None), "another engine", 60)
+        assert [text_of(server.complete("w1", temperature=0))] == plainly(folder, ["w1"], 16)
+
+
+def test_what_clients_send_by_default_is_taken(server):
+    usual = {"user": "ada", "store": False, "tools": [], "tool_choice": "auto", "logprobs": False}
+    assert server.chat("w1", max_tokens=2, **usual, **ENDLESS).usage.completion_tokens == 2
+
+
+def test_a_client_that_leaves_is_no_error_of_the_server(tmp_path):
+    folder = lively_model(tmp_path, length=2**15)
+    body = {"model": "tiny", "prompt": "w1", "max_tokens": 30_000, **ENDLESS}
+    with in_this_process(folder, context=2**15, cache_tokens=2**15) as server:
+        with pytest.raises(httpx.ReadTimeout):
+            server.http.post("/v1/completions", json=body, timeout=0.5)
+        with server.http.stream("POST", "/v1/completions", json={**body, "stream": True}):
+            pass
+        wait_until(lambda: server.metric('requests_total{status="499"}') == 2, "both", 60)
+        assert not server.metric('requests_total{status="500"}') + server.metric("batch_size")
+
+
+def test_it_ends_when_it_is_idle_and_not_before(tmp_path):
+    folder = lively_model(tmp_path, length=2**15)
+    with in_this_process(folder, context=2**15, cache_tokens=2**15, idle_s=2) as server:
+        stream = server.complete("w1", max_tokens=30_000, stream=True, **ENDLESS)
+        with stream, pytest.raises(TimeoutError):
+            server.running.result(3)
+        wait_until(server.running.done, "the end", 60)
+        assert server.running.result() is None
+
+
+def test_a_byte_fallback_tokenizer_and_adapters_beside_their_base(tmp_path):
+    base = write_reciter(tmp_path / "base")
+    adapters = {name: str(write_adapter(base, tmp_path / name, ord(name))) for name in "ab"}
+    prompt = list(range(270, 282))
+    with in_this_process(base, others=adapters) as server:
+        answers_in_any_script(server)
+        texts = set()
+        for name, adapter in {"tiny": None, **adapters}.items():
+            tokens, _ = by_peft(base, adapter, prompt, 6)
+            reply = server.client.completions.create(
+                model=name, prompt=prompt, max_tokens=6, temperature=0
+            )
+            answer = Answer(
+                server.routes.engine.models[name].served.tokenizer, Prompt(prompt, 6, True), []
+            )
+            used = tokens[: reply.usage.completion_tokens]
+            assert text_of(reply) == "".join(map(answer.add, used)) + answer.rest()
+            texts.add(text_of(reply))
+        assert len(texts) == 3

@@ -2,8 +2,9 @@ import tokenizers
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
+from recited import byte_fallback_tokenizer
 
-from zerolab.training.serve.text import Answer, Prompt
+from zerolab.training.serve.transformers_engine.text import Answer, Prompt
 
 
 def bytewise():
@@ -16,13 +17,22 @@ def bytewise():
     return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer)
 
 
-TOKENIZER = bytewise()
-TEXT = st.text("ab é語😀", max_size=12)
+TOKENIZERS = st.sampled_from([bytewise(), byte_fallback_tokenizer()])
+TEXT = st.text("ab é語न्😀", max_size=12)
 
 
-@given(TEXT.filter(bool), TEXT, st.text("ab😀", max_size=3))
-def test_the_pieces_are_the_text_up_to_its_stop_and_never_half_a_character(prompt, text, stop):
-    answer = Answer(TOKENIZER, Prompt(TOKENIZER.encode(prompt), 99, True), [stop])
-    pieces = [answer.add(token) for token in TOKENIZER.encode(text) if not answer.stopped]
+@given(TOKENIZERS, TEXT.filter(bool), TEXT, st.text("ab😀", max_size=3))
+def test_the_pieces_are_the_text_up_to_its_stop_and_never_half_a_character(
+    tokenizer, prompt, text, stop
+):
+    answer = Answer(tokenizer, Prompt(tokenizer.encode(prompt), 99, True), [stop])
+    pieces = [answer.add(token) for token in tokenizer.encode(text) if not answer.stopped]
     assert "".join(pieces) + answer.rest() == (text.partition(stop)[0] if stop else text)
     assert answer.stopped == bool(stop and stop in text)
+
+
+def test_an_answer_that_is_cut_inside_a_character_keeps_those_before_it():
+    tokenizer = byte_fallback_tokenizer()
+    answer = Answer(tokenizer, Prompt([1], 99, False), [])
+    pieces = [answer.add(token) for token in tokenizer.encode("你好")[:4]]
+    assert "".join(pieces) + answer.rest() == "你\ufffd"

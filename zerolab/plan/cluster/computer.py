@@ -23,6 +23,8 @@ class Computer:
     cards: tuple[Card, ...] = ()
     notes: tuple[str, ...] = ()
     """Why a GPU that it has is not among `cards`."""
+    free_gpu_share: float = 1
+    """Of the memory of the card that is fullest."""
 
     def __str__(self) -> str:
         names = [card.name for card in self.cards]

@@ -4,8 +4,8 @@ import math
 
 from zerolab.lab.schema import Precision
 from zerolab.models.shapes import Shape
-from zerolab.plan.fit.serving import PROCESS_BYTES
 from zerolab.plan.memory import Setting
+from zerolab.plan.memory.serving import PROCESS_BYTES
 from zerolab.plan.memory.states import FP32_BYTES, scales_bytes, stored
 from zerolab.training.contract.evaluation import ANSWERED_AT_ONCE
 from zerolab.training.contract.jobs import Train

@@ -1,5 +1,6 @@
 """Pods for a job that trains nothing, such as a shell or a server."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,8 +11,8 @@ from zerolab.lab.units import parse_duration
 from zerolab.plan.cluster.hardware import Hardware
 from zerolab.plan.cluster.queue import time_limit_s
 from zerolab.plan.findings import Findings
-from zerolab.plan.fit.room import Room, room_for
-from zerolab.plan.run.pods import has_gpus_for, place_workers, plan_pods
+from zerolab.plan.fit.room import Room, gib, room_for
+from zerolab.plan.run.pods import MEMORY, has_gpus_for, place_workers, plan_pods
 from zerolab.training.contract.jobs import Priority
 from zerolab.training.contract.records import Pods
 
@@ -40,6 +41,21 @@ class Reservation:
     pods: Pods
     room: Room
     precision: Precision
+
+    def with_memory(self, ram_bytes: int, what: str) -> dict[str, Any]:
+        """The envelope, with a pod that has at least so much RAM."""
+        workers = self.envelope["workers"]
+        if ram_bytes > (most_bytes := self.room.ram_bytes * workers):
+            raise ZerolabError(
+                f"{what} needs {gib(ram_bytes)} of RAM, and its pod can have {gib(most_bytes)}",
+                "raise quota.memory, or the nodes' memory",
+            )
+        rounded = math.ceil(ram_bytes / workers / MEMORY.step) * MEMORY.step
+        size_bytes = max(self.pods.rank_memory_bytes, min(rounded, self.room.ram_bytes))
+        return {
+            **self.envelope,
+            "pods": self.pods.model_copy(update={"rank_memory_bytes": size_bytes}),
+        }
 
 
 def reserve(name: str, wish: Wish, hardware: Hardware) -> Reservation:

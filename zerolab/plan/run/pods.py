@@ -48,10 +48,10 @@ def worker_pod(pods: Pods, group: WorkerGroup, gpu: bool) -> Resources:
     return rank * group.ranks_per_pod + Resources(pods=1)
 
 
-def job_total(pods: Pods, gpu: bool) -> Resources:
+def job_total(pods: Pods, gpu: bool, has_ray: bool = True) -> Resources:
     """What the quota counts for one submission."""
     workers = (worker_pod(pods, group, gpu) * group.pods for group in pods.groups)
-    return sum(workers, HEAD + SUBMITTER)
+    return sum(workers, HEAD + SUBMITTER if has_ray else Resources())
 
 
 @dataclass(frozen=True)

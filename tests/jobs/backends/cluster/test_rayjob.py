@@ -4,7 +4,8 @@ import pytest
 from kubernetes.utils import parse_quantity
 from labs import ROOT, edited, example, plan_of
 
-from zerolab.jobs.backends.cluster.rayjob import job_name, ray_job
+from zerolab.jobs.backends.cluster.job_objects import job_name
+from zerolab.jobs.backends.cluster.rayjob import ray_job
 from zerolab.jobs.submissions import new_id
 from zerolab.plan.published import config_maps
 from zerolab.training.contract.records import Submission

@@ -7,8 +7,8 @@ from functools import cached_property
 
 from zerolab.jobs.backends.base import Backend
 from zerolab.jobs.backends.cluster import connect, states
+from zerolab.jobs.backends.cluster.job_objects import delete_job, find_job
 from zerolab.jobs.backends.cluster.queue import read_queue
-from zerolab.jobs.backends.cluster.rayjob import job_path
 from zerolab.jobs.storage.files import shared_path
 from zerolab.jobs.submissions import RUNS, Ref, State
 from zerolab.kube import Kube
@@ -31,10 +31,10 @@ class ClusterBackend(Backend):
 
     def ask_to_save(self, ref: Ref) -> bool:
         """Raises for another member's, since that would only pause it."""
-        job = self.kube.find(job_path(ref))
+        job = find_job(self.kube, ref)
         if not job or PAUSES_ANNOTATION not in job["metadata"].get("annotations", {}):
             return False
-        self.kube.find(job_path(ref), "DELETE", dryRun="All")
+        delete_job(self.kube, job, dryRun="All")
         return not self.look(ref).message and super().ask_to_save(ref)
 
     def active(self) -> list[Ref]:

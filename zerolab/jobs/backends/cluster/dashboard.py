@@ -4,7 +4,7 @@ import socket
 from dataclasses import dataclass
 
 from zerolab.errors import ZerolabError
-from zerolab.jobs.backends.cluster.rayjob import job_path
+from zerolab.jobs.backends.cluster.job_objects import find_job
 from zerolab.jobs.submissions import Ref
 from zerolab.kube import Kube, is_ready, path_of
 from zerolab.plan.published import NAMESPACE
@@ -21,8 +21,8 @@ class Dashboard:
     """Closing it ends the forwarding."""
 
 
-def head_pod(kube: Kube, ref: Ref) -> str:
-    cluster = (kube.find(job_path(ref)) or {}).get("status", {}).get("rayClusterName", "")
+def _head_pod(kube: Kube, ref: Ref) -> str:
+    cluster = (find_job(kube, ref) or {}).get("status", {}).get("rayClusterName", "")
     selector = f"ray.io/cluster={cluster},ray.io/node-type=head"
     heads = list(filter(is_ready, kube.items(path_of("pods", NAMESPACE), selector)))
     if not heads:
@@ -34,7 +34,7 @@ def head_pod(kube: Kube, ref: Ref) -> str:
 
 
 def open_dashboard(kube: Kube, ref: Ref, port: int) -> Dashboard:
-    head = head_pod(kube, ref)
+    head = _head_pod(kube, ref)
     # From the pod, since members may not read Secrets.
     with kube.execute(NAMESPACE, head, ["printenv", "RAY_AUTH_TOKEN"], stdin=False) as process:
         token = process.receive().decode().strip()

@@ -8,8 +8,8 @@ from zerolab.errors import ZerolabError
 from zerolab.jobs.backends.base import SAVE_S
 from zerolab.jobs.backends.cluster import maintenance
 from zerolab.jobs.backends.cluster.connect import open_files
+from zerolab.jobs.backends.cluster.job_objects import ref_of
 from zerolab.jobs.backends.cluster.queue import is_held
-from zerolab.jobs.backends.cluster.states import ref_of
 from zerolab.jobs.storage.files import Files
 from zerolab.kube import Kube, Object, is_ready, path_of
 from zerolab.lab.units import format_duration
@@ -21,7 +21,7 @@ _PODS_GONE_S = 180
 _POLL_S = 2
 
 Running = list[tuple[Object, list[Object]]]
-"""RayJobs, each with its pods that have not ended."""
+"""Jobs, each with its pods that have not ended."""
 
 
 def _title(job: Object) -> str:

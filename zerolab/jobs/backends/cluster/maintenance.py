@@ -13,8 +13,8 @@ import tenacity
 from kubernetes.utils import parse_quantity
 
 from zerolab.errors import UsageError
-from zerolab.jobs.backends.cluster.queue import containers, is_active, is_held, workload_path
-from zerolab.jobs.backends.cluster.rayjob import RAYJOBS
+from zerolab.jobs.backends.cluster.job_objects import containers, is_active, job_path, list_jobs
+from zerolab.jobs.backends.cluster.queue import is_held, workload_path
 from zerolab.kube import ApiError, Kube, Object, path_of
 from zerolab.lab.problems import suggest
 from zerolab.plan.cluster.resources import GPU
@@ -130,7 +130,7 @@ def end_maintenance(kube: Kube, reason: str, wholly: str | None = None) -> None:
 
 
 def active_jobs(kube: Kube) -> list[Object]:
-    return list(filter(is_active, kube.items(path_of(RAYJOBS, NAMESPACE))))
+    return list(filter(is_active, list_jobs(kube)))
 
 
 def hold(kube: Kube, job: Object) -> None:
@@ -149,19 +149,15 @@ def release_jobs(kube: Kube, jobs: list[Object]) -> list[Object]:
     return released
 
 
-def _job_path(job: Object) -> str:
-    return path_of(RAYJOBS, NAMESPACE, job["metadata"]["name"])
-
-
 def _mark_held(kube: Kube, job: Object, value: str | None) -> None:
-    kube.merge(_job_path(job), {"metadata": {"annotations": {HELD_ANNOTATION: value}}})
+    kube.merge(job_path(job), {"metadata": {"annotations": {HELD_ANNOTATION: value}}})
 
 
 def _set_running(kube: Kube, job: Object, running: bool) -> None:
     if workload := workload_path(kube, job):
         kube.merge(workload, {"spec": {"active": running}})
     else:
-        kube.merge(_job_path(job), {"spec": {"suspend": not running}})
+        kube.merge(job_path(job), {"spec": {"suspend": not running}})
 
 
 def _fits(job: Object, nodes: list[Object]) -> bool:

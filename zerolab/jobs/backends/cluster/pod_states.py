@@ -2,17 +2,31 @@
 
 import re
 
+from zerolab.jobs.backends.cluster.job_objects import failure_of, has_started, is_plain
 from zerolab.jobs.backends.cluster.rayjob import START_DEADLINE_S
-from zerolab.kube import Kube, Object, condition, container_statuses, path_of, why_waiting
+from zerolab.jobs.submissions import Ref
+from zerolab.kube import Kube, Object, condition, container_statuses, is_ready, path_of, why_waiting
 from zerolab.lab.units import format_duration
-from zerolab.plan.published import NAMESPACE
+from zerolab.plan.published import NAMESPACE, SUBMISSION_LABEL
 
 _CRASHES = 3
 _REMEDIES = {
     r"nodes are available": "see `zerolab verify` for the nodes, and `zerolab status` for runs",
-    r"(?i)pull": "check `image`, and that the nodes reach its registry (network.proxy)",
+    r"(?i)pull": "check `image` or `vllm_image`, and the way to its registry (network.proxy)",
 }
 _OUT_OF_MEMORY = "ran out of host memory (OOMKilled, exit -9); raise memory_per_worker"
+
+
+def pods_of(kube: Kube, ref: Ref) -> list[Object]:
+    return kube.items(path_of("pods", NAMESPACE), f"{SUBMISSION_LABEL}={ref.id}")
+
+
+def only_pod(kube: Kube, ref: Ref) -> str | None:
+    """That of a plain Job, while it runs."""
+    ready = (
+        p for p in pods_of(kube, ref) if is_ready(p) and "deletionTimestamp" not in p["metadata"]
+    )
+    return next((pod["metadata"]["name"] for pod in ready), None)
 
 
 def _with_remedy(reason: str) -> str:
@@ -31,13 +45,19 @@ def trouble(pods: list[Object]) -> str:
 
 
 def why_failed(kube: Kube, job: Object) -> str:
-    """For a RayJob that left no result. Its pods are gone, but their events last an hour."""
-    status = job["status"]
-    if status.get("reason") == "DeadlineExceeded":
+    """For a job that left no result. Its pods may be gone, but their events last an hour."""
+    reason, message = failure_of(job)
+    if reason == "DeadlineExceeded":
         limit = format_duration(job["spec"]["activeDeadlineSeconds"])
-        return f"it reached its time limit of {limit}; --resume goes on from its last checkpoint"
-    if status.get("reason") != "PreRunningDeadlineExceeded":
-        return str(status.get("message") or status.get("reason"))
+        resumes = "" if is_plain(job) else "; --resume goes on from its last checkpoint"
+        return f"it reached its time limit of {limit}{resumes}"
+    if is_plain(job):
+        own = f"batch.kubernetes.io/job-name={job['metadata']['name']}"
+        pods = kube.items(path_of("pods", NAMESPACE), own)
+        ends = (c["state"].get("terminated", {}) for pod in pods for c in container_statuses(pod))
+        return trouble(pods) or next(filter(None, (end.get("message") for end in ends)), message)
+    if reason != "PreRunningDeadlineExceeded":
+        return message or reason
     warnings = [
         event["message"]
         for event in kube.items(path_of("events", NAMESPACE))
@@ -62,9 +82,12 @@ def crash_loop(kube: Kube, pods: list[Object]) -> str:
     return ""
 
 
-def waiting_for(pods: list[Object], status: Object) -> str:
-    if status.get("jobStatus") == "RUNNING":
+def waiting_for(pods: list[Object], job: Object) -> str:
+    if has_started(job):
         return "loading the data and the model"
+    if is_plain(job):
+        return trouble(pods) or "starting its pod"
+    status = job.get("status", {})
     if refused := condition({"status": status.get("rayClusterStatus", {})}, "ReplicaFailure"):
         return f"waiting for pods, perhaps for the last job's to go: {refused['message']}"
     if reason := trouble(pods):

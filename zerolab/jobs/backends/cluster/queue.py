@@ -1,13 +1,12 @@
-"""Who runs what, who waits and why: RayJobs beside Kueue's records of them."""
+"""Who runs what, who waits and why: jobs beside Kueue's records of them."""
 
 import re
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from kubernetes.utils import parse_quantity
 
-from zerolab.jobs.backends.cluster.rayjob import RAYJOBS
+from zerolab.jobs.backends.cluster.job_objects import containers, is_active, is_waiting, list_jobs
 from zerolab.kube import Kube, Object, condition, path_of
 from zerolab.plan import published
 from zerolab.plan.cluster.queue import (
@@ -21,7 +20,6 @@ from zerolab.plan.published import NAMESPACE
 
 WORKLOADS = "kueue.x-k8s.io/v1beta2/workloads"
 _JOB_UID = "kueue.x-k8s.io/job-uid"
-_ENDED = ("Complete", "Failed", "ValidationFailed")
 _NOUNS = {GPU: "GPUs", "cpu": "CPU", "memory": "memory", "pods": "pods"}
 
 
@@ -29,7 +27,7 @@ _NOUNS = {GPU: "GPUs", "cpu": "CPU", "memory": "memory", "pods": "pods"}
 class Entry:
     job: str
     user: str | None
-    """Like `run` and `submission`, None for a RayJob made by hand."""
+    """Like `run` and `submission`, None for a job made by hand."""
     run: str | None
     submission: str | None
     priority: str
@@ -38,14 +36,6 @@ class Entry:
     position: int | None
     """Among those that wait, from 1. None once it has left the queue."""
     why: str
-
-
-def is_active(job: Object) -> bool:
-    return job.get("status", {}).get("jobDeploymentStatus") not in _ENDED
-
-
-def is_waiting(job: Object) -> bool:
-    return is_active(job) and bool(job.get("spec", {}).get("suspend"))
 
 
 def _labels(item: Object) -> dict[str, str]:
@@ -62,14 +52,6 @@ def workload_path(kube: Kube, job: Object) -> str | None:
     return path_of(WORKLOADS, NAMESPACE, found[0]["metadata"]["name"]) if found else None
 
 
-def containers(job: Object) -> Iterator[tuple[int, Object]]:
-    """Those of its Ray cluster, each after the number of pods that have it."""
-    cluster = job["spec"].get("rayClusterSpec", {})
-    for group in filter(None, [cluster.get("headGroupSpec"), *cluster.get("workerGroupSpecs", [])]):
-        for container in group["template"].get("spec", {}).get("containers", []):
-            yield group.get("replicas", 1) * group.get("numOfHosts", 1), container
-
-
 def _gpus(job: Object) -> int:
     return sum(
         count * int(parse_quantity(container.get("resources", {}).get("limits", {}).get(GPU, 0)))
@@ -81,7 +63,7 @@ def read_queue(kube: Kube) -> list[Entry]:
     """Those that have left it first, then those that wait, in Kueue's order."""
     jobs = [
         job
-        for job in kube.items(path_of(RAYJOBS, NAMESPACE))
+        for job in list_jobs(kube)
         if is_active(job) and "deletionTimestamp" not in job["metadata"]
     ]
     workloads = kube.items(path_of(WORKLOADS, NAMESPACE)) if any(map(is_waiting, jobs)) else []

@@ -1,4 +1,4 @@
-"""A session for debugging: a queued job whose worker pod only waits."""
+"""A session for debugging: a queued job whose pod only waits."""
 
 import contextlib
 import fcntl
@@ -12,12 +12,11 @@ import tty
 from collections.abc import Iterator
 
 from zerolab.errors import ZerolabError
-from zerolab.jobs.submissions import Ref
-from zerolab.kube import Kube, Process, is_ready, path_of
+from zerolab.kube import Kube, Process
 from zerolab.lab.stack import SHARED
 from zerolab.lab.units import format_duration
 from zerolab.plan.fit.reservation import Wish, reserve
-from zerolab.plan.published import NAMESPACE, SUBMISSION_LABEL
+from zerolab.plan.published import NAMESPACE
 from zerolab.plan.run_file import Limits, hardware_for
 from zerolab.training.contract.jobs import Shell
 from zerolab.training.contract.spec import Contract
@@ -38,12 +37,6 @@ def plan_shell(limits: Limits, user: str, gpus: int | None, time: str | None) ->
     most_s = (lab.queue and lab.queue.time_limit_s) or USUAL_TIME_S
     wish = Wish(gpus or 1, time=time or format_duration(min(most_s, USUAL_TIME_S)))
     return Contract(Shell(**reserve(_RUN, wish, hardware).envelope), {})
-
-
-def worker_pod(kube: Kube, ref: Ref) -> str | None:
-    selector = f"{SUBMISSION_LABEL}={ref.id},ray.io/node-type=worker"
-    ready = filter(is_ready, kube.items(path_of("pods", NAMESPACE), selector))
-    return next((pod["metadata"]["name"] for pod in ready), None)
 
 
 def enter(kube: Kube, pod: str, command: str | None) -> int:

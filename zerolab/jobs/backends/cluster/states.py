@@ -1,13 +1,30 @@
-"""A submission's state on a lab. Its folder is the record; the RayJob adds what is happening."""
+"""A submission's state on a lab. Its folder is the record; the job adds what is happening."""
 
 import contextlib
 from datetime import UTC, datetime, timedelta
 
 from zerolab.errors import ZerolabError
+from zerolab.jobs.backends.cluster.job_objects import (
+    delete_job,
+    ended_at,
+    find_job,
+    has_started,
+    has_succeeded,
+    is_active,
+    is_plain,
+    is_waiting,
+    list_jobs,
+    ref_of,
+)
 from zerolab.jobs.backends.cluster.maintenance import describe, in_maintenance
-from zerolab.jobs.backends.cluster.pod_states import crash_loop, trouble, waiting_for, why_failed
-from zerolab.jobs.backends.cluster.queue import is_active, is_waiting, read_queue
-from zerolab.jobs.backends.cluster.rayjob import RAYJOBS, job_path
+from zerolab.jobs.backends.cluster.pod_states import (
+    crash_loop,
+    pods_of,
+    trouble,
+    waiting_for,
+    why_failed,
+)
+from zerolab.jobs.backends.cluster.queue import read_queue
 from zerolab.jobs.storage.files import Files
 from zerolab.jobs.submissions import (
     RECENT_METRICS_BYTES,
@@ -18,8 +35,8 @@ from zerolab.jobs.submissions import (
     submitted_job,
     with_data,
 )
-from zerolab.kube import ApiError, Kube, Object, path_of
-from zerolab.plan.published import NAMESPACE, RUN_LABEL, SUBMISSION_LABEL, USER_LABEL
+from zerolab.kube import ApiError, Kube, Object
+from zerolab.plan.published import USER_LABEL
 from zerolab.training.contract.folder import (
     METRICS_FILE,
     MODEL_FOLDER,
@@ -31,13 +48,9 @@ from zerolab.training.contract.results import Result
 _KEEP_ENDED = timedelta(days=7)
 
 
-def _has_succeeded(job: Object) -> bool:
-    return bool(job.get("status", {}).get("jobStatus") == "SUCCEEDED")
-
-
 def _result_of(kube: Kube, files: Files, ref: Ref, job: Object) -> Result:
     """Of an ended job that left none, or whose file NFS does not show yet."""
-    if not _has_succeeded(job):
+    if not has_succeeded(job):
         return Result(status="failed", error=why_failed(kube, job))
     submitted = submitted_job(files, ref)
     return Result(status="succeeded", export=submitted.export if submitted else MODEL_FOLDER)
@@ -49,13 +62,12 @@ def look(kube: Kube, files: Files, ref: Ref) -> State:
 
 def _look(kube: Kube, files: Files, ref: Ref) -> State:
     # In this order, so that a job that ends in between is not taken for one that left no result.
-    job = kube.find(job_path(ref))
+    job = find_job(kube, ref)
     result = files.tail(f"{ref.folder}/{RESULT_FILE}")
     metrics = files.tail(f"{ref.folder}/{METRICS_FILE}", -RECENT_METRICS_BYTES)
-    status = (job or {}).get("status", {})
     if not result and job is None:
-        result = Result(status="stopped", error="its RayJob is gone").model_dump_json().encode()
-    elif not result and job and (_has_succeeded(job) or not is_active(job)):
+        result = Result(status="stopped", error="its job is gone").model_dump_json().encode()
+    elif not result and job and (has_succeeded(job) or not is_active(job)):
         result = _result_of(kube, files, ref, job).model_dump_json().encode()
     if result:
         return state_of(ref, result, metrics, "")
@@ -64,7 +76,9 @@ def _look(kube: Kube, files: Files, ref: Ref) -> State:
         reasons = (entry.why for entry in read_queue(kube) if entry.submission == ref.id)
         why = f"waiting in the queue: {next(reasons, '') or 'it is next'}"
         return State(ref, "starting", why, parse_metrics(metrics), queued=True)
-    pods = kube.items(path_of("pods", NAMESPACE), f"{SUBMISSION_LABEL}={ref.id}")
+    pods = pods_of(kube, ref)
+    if is_plain(job):  # which keeps the pods that it has replaced
+        pods = sorted(pods, key=lambda pod: pod["metadata"]["creationTimestamp"])[-1:]
     if any("nodeName" not in pod["spec"] for pod in pods) and (away := in_maintenance(kube)):
         why = f"waiting for a node: {describe(away)}"
         return State(ref, "starting", why, parse_metrics(metrics))
@@ -75,42 +89,35 @@ def _look(kube: Kube, files: Files, ref: Ref) -> State:
         with contextlib.suppress(ApiError):  # it is another member's
             _end(kube, files, ref, Result(status="failed", error=crash))
         return State(ref, "failed", crash, [])
-    if status.get("jobStatus") == "RUNNING" and (submitted := submitted_job(files, ref)):
+    if has_started(job) and (submitted := submitted_job(files, ref)):
         is_ready = bool(files.stat(f"{ref.folder}/{READY_FILE}"))
         if known := submitted.status_once_started(is_ready):
             return State(ref, known[0], trouble(pods) or known[1], [])
-    return State(ref, "starting", waiting_for(pods, status), [])
+    return State(ref, "starting", waiting_for(pods, job), [])
 
 
 def stop(kube: Kube, files: Files, ref: Ref) -> State:
-    """Deletes the RayJob and its pods. The folder stays, checkpoints and all."""
+    """Deletes the job and its pods. The folder stays, checkpoints and all."""
     if (state := look(kube, files, ref)).ended:
         raise ZerolabError(f"{ref.run} {ref.id} has ended already: {state.status}")
     _end(kube, files, ref, Result(status="stopped"))
     return look(kube, files, ref)
 
 
-def ref_of(job: Object) -> Ref | None:
-    """None for a RayJob made by hand."""
-    labels = job["metadata"].get("labels", {})
-    if not {RUN_LABEL, SUBMISSION_LABEL} <= labels.keys():
-        return None
-    return Ref(labels[RUN_LABEL], labels[SUBMISSION_LABEL])
-
-
 def remove_old_jobs(kube: Kube, files: Files, user: str) -> None:
-    """KubeRay keeps an ended RayJob and its submitter's pod, and each slows every listing."""
+    """An ended job stays, with a pod, and each slows every listing."""
     oldest = datetime.now(UTC) - _KEEP_ENDED
-    for job in kube.items(path_of(RAYJOBS, NAMESPACE), f"{USER_LABEL}={user}"):
-        ended, ref = job.get("status", {}).get("endTime"), ref_of(job)
+    for job in list_jobs(kube, f"{USER_LABEL}={user}"):
+        ended, ref = ended_at(job), ref_of(job)
         if not (ref and ended) or is_active(job) or datetime.fromisoformat(ended) > oldest:
             continue
-        # Only the RayJob knows why a run that left no result has ended.
+        # Only the job knows why a run that left no result has ended.
         if files.stat(ref.folder) and not files.stat(path := f"{ref.folder}/{RESULT_FILE}"):
             files.write(path, _result_of(kube, files, ref, job).model_dump_json())
-        kube.find(job_path(ref), "DELETE", propagationPolicy="Background")
+        delete_job(kube, job)
 
 
 def _end(kube: Kube, files: Files, ref: Ref, result: Result) -> None:
-    kube.find(job_path(ref), "DELETE", propagationPolicy="Background")
+    if job := find_job(kube, ref):
+        delete_job(kube, job)
     files.write(f"{ref.folder}/{RESULT_FILE}", result.model_dump_json())

@@ -10,9 +10,17 @@ from kubernetes.utils import parse_quantity
 from zerolab.errors import UnreachableError, ZerolabError
 from zerolab.jobs.backends.cluster import maintenance
 from zerolab.jobs.backends.cluster.connect import open_files, whoami
-from zerolab.jobs.backends.cluster.queue import is_active
-from zerolab.jobs.backends.cluster.rayjob import RAYJOBS, contract_map, job_path, ray_job
-from zerolab.jobs.backends.cluster.states import look, ref_of, remove_old_jobs
+from zerolab.jobs.backends.cluster.job_objects import (
+    collection_of,
+    delete_job,
+    is_active,
+    list_jobs,
+    ref_of,
+)
+from zerolab.jobs.backends.cluster.job_pods import contract_map
+from zerolab.jobs.backends.cluster.plain_job import plain_job
+from zerolab.jobs.backends.cluster.rayjob import ray_job
+from zerolab.jobs.backends.cluster.states import look, remove_old_jobs
 from zerolab.jobs.storage import inputs
 from zerolab.jobs.storage.files import Files
 from zerolab.jobs.storage.transfer import Progress
@@ -89,27 +97,29 @@ def submit_job(
         )
     presets = kube.call("GET", path_of("configmaps", NAMESPACE, published.PRESETS_MAP))["data"]
     # Kueue does not count a job that is older than the queue.
-    outside = kube.items(path_of(RAYJOBS, NAMESPACE), f"!{QUEUE_LABEL}")
+    outside = list_jobs(kube, f"!{QUEUE_LABEL}")
     if not queue or any(map(is_active, outside)):
-        assert contract.run.pods
+        run = contract.run
+        assert run.pods
         _wait_for_quota(
-            kube, lab_name, job_total(contract.run.pods, contract.run.accelerator == "gpu")
+            kube, lab_name, job_total(run.pods, run.accelerator == "gpu", run.needs_ray)
         )
     with open_files(kube) as files:
         paths, ref = place(files), Ref(contract.run.name, new_id())
         submission = Submission(id=ref.id, folder=ref.folder, user=user, **paths)
         contract = contract.with_run(submission=submission)
-        manifest = ray_job(contract, limits.runtime, queue)
+        manifest_of = ray_job if contract.run.needs_ray else plain_job
+        manifest = manifest_of(contract, limits.runtime, queue)
         # So that a refusal leaves no folder.
-        kube.call("POST", path_of(RAYJOBS, NAMESPACE), manifest, dryRun="All")
+        kube.call("POST", collection_of(manifest), manifest, dryRun="All")
         remove_old_jobs(kube, files, user)
         for file, text in contract.files().items():
             files.write(f"{ref.folder}/{CONTRACT_FOLDER}/{file}", text)
-    job = kube.call("POST", path_of(RAYJOBS, NAMESPACE), manifest)
+    job = kube.call("POST", collection_of(manifest), manifest)
     try:
         kube.call("POST", path_of("configmaps", NAMESPACE), contract_map(contract, presets, job))
     except BaseException:
-        kube.find(job_path(ref), "DELETE", propagationPolicy="Background")
+        delete_job(kube, job)
         raise
     return ref
 
@@ -177,7 +187,7 @@ def _wait_for_quota(kube: Kube, lab_name: str, needed: Resources) -> None:
         if not short:
             return
         # The pods of a job that has just ended take some seconds to go.
-        jobs = filter(is_active, kube.items(path_of(RAYJOBS, NAMESPACE)))
+        jobs = filter(is_active, list_jobs(kube))
         with open_files(kube) as files:
             busy = [
                 ref for job in jobs if (ref := ref_of(job)) and not look(kube, files, ref).ended

@@ -13,20 +13,24 @@ HOME = "/home/zerolab"
 _IMAGE_PATH = "/usr/local/nvidia/bin:/usr/local/cuda/bin:/usr/local/bin:/usr/sbin:/usr/bin:/bin"
 
 
-def training_pod(runtime: Runtime, size: Resources, variables: Mapping[str, str]) -> Manifest:
-    """A pod's spec, with one container."""
+def training_pod(
+    runtime: Runtime, size: Resources, variables: Mapping[str, str], own_image: str | None = None
+) -> Manifest:
+    """A pod's spec, with one container. `own_image` brings its own Python and packages."""
+    path = {"PATH": f"{ENVIRONMENTS_IN_POD}/{runtime.environment}/bin:{_IMAGE_PATH}"}
     variables = {
         **runtime.variables,
         # NVIDIA's images ask for every GPU, and a cluster that is not ours may grant that.
         **(runtime.gpu_variables if size.gpus else {"NVIDIA_VISIBLE_DEVICES": "void"}),
-        "PATH": f"{ENVIRONMENTS_IN_POD}/{runtime.environment}/bin:{_IMAGE_PATH}",
+        # Such an image may not know the pods' user, whose name torch asks for.
+        **({"USER": "zerolab"} if own_image else path),
         "HOME": HOME,
         **variables,
     }
     resources = size.as_container()
     container = {
         "name": "ray",
-        "image": runtime.image,
+        "image": own_image or runtime.image,
         "env": [{"name": name, "value": value} for name, value in variables.items()],
         "resources": resources,
         "securityContext": {"allowPrivilegeEscalation": False},

@@ -154,7 +154,7 @@ def state_here(ref: Ref) -> State:
         return State(ref, "running", "serving", [])
     metrics = files.tail(f"{ref.folder}/{METRICS_FILE}", -RECENT_METRICS_BYTES)
     try:
-        state = state_of(ref, result, metrics, "starting Ray and loading the model")
+        state = state_of(ref, result, metrics, "starting, and loading the model")
         return with_data(files, state)
     except ValueError:
         message = f"{ref.folder}/{RESULT_FILE} is damaged"

@@ -3,16 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from zerolab.training.serve.protocol import (
-    MOST_CHOICES,
-    ChatRequest,
-    CompletionRequest,
-    Message,
-    RefusalError,
-)
+from zerolab.training.serve.protocol import AnyRequest, ChatRequest, RefusalError, unsupported
 
 _COMPLETION_TOKENS = 16  # OpenAI's default
-_LEAD_TOKENS = 4
 
 
 @dataclass(frozen=True)
@@ -30,14 +23,11 @@ class Prompter:
     vocabulary: int
     context: int
 
-    def prompts(self, request: ChatRequest | CompletionRequest) -> list[Prompt]:
+    def prompts(self, request: AnyRequest) -> list[Prompt]:
         self._check_tokens("logit_bias", list(request.logit_bias))
         if isinstance(request, ChatRequest):
             most = request.max_completion_tokens or request.max_tokens
-            return [self._prompt("messages", self._chat(request.messages), most)]
-        if (choices := len(request.prompt) * request.n) > MOST_CHOICES:
-            message = f"The prompts times n are {choices}; send at most {MOST_CHOICES} at once."
-            raise RefusalError(400, message, "invalid_value", "n")
+            return [self._prompt("messages", self._chat(request), most)]
         encoded = (self._text(p) if isinstance(p, str) else p for p in request.prompt)
         return [self._prompt("prompt", tokens, request.max_tokens) for tokens in encoded]
 
@@ -47,16 +37,16 @@ class Prompter:
         special = not (start and text.startswith(start))
         return list(self.tokenizer(text, add_special_tokens=special, verbose=False)["input_ids"])
 
-    def _chat(self, messages: list[Message]) -> list[int]:
+    def _chat(self, request: ChatRequest) -> list[int]:
+        messages = request.messages
+        if any(message.role == "tool" or message.tool_calls for message in messages):
+            raise unsupported("messages", "for tool calls, serve with --engine vllm")
         if not self.tokenizer.chat_template:
             return self._text("\n".join(message.content for message in messages))
-        turns = [
-            {"role": message.role.replace("developer", "system"), "content": message.content}
-            for message in messages
-        ]
+        turns = [message.model_dump(exclude_none=True) for message in messages]
         try:
             text = self.tokenizer.apply_chat_template(
-                turns, tokenize=False, add_generation_prompt=True
+                turns, tokenize=False, add_generation_prompt=True, **request.chat_template_kwargs
             )
         except Exception as error:  # a template is a program, and fails as it likes
             message = f"The model's chat template refuses these messages: {error}"
@@ -92,8 +82,9 @@ class Answer:
 
     def __init__(self, tokenizer: Any, prompt: Prompt, stops: list[str]) -> None:
         self._tokenizer, self._stops = tokenizer, [stop for stop in stops if stop]
-        # A token's text depends on those before it.
-        self._lead = prompt.tokens[-_LEAD_TOKENS:] if prompt.continues else []
+        # A token's text depends on those before it. These never start inside a character, where
+        # a byte-fallback tokenizer would give up on all bytes that follow.
+        self._lead = prompt.tokens if prompt.continues else []
         self._new: list[int] = []
         self._held = ""
         self.stopped = False
@@ -101,24 +92,21 @@ class Answer:
     def add(self, token: int) -> str:
         self._new.append(token)
         if (text := self._unread()) and not text.endswith("\ufffd"):
-            self._lead, self._new = (
-                (self._lead + self._new)[-max(_LEAD_TOKENS, len(self._new)) :],
-                [],
-            )
+            self._lead, self._new = self._new, []
             return self._release(text, whole=False)
         return ""
 
     def rest(self) -> str:
         return "" if self.stopped else self._release(self._unread(), whole=True)
 
+    def _decode(self, tokens: list[int]) -> str:
+        options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
+        return str(self._tokenizer.decode(tokens, **options))
+
     def _unread(self) -> str:
-        before, after = (
-            self._tokenizer.decode(
-                tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False
-            )
-            for tokens in (self._lead, self._lead + self._new)
-        )
-        return str(after[len(before) :])
+        before, after = self._decode(self._lead), self._decode(self._lead + self._new)
+        # Half a character spoils the bytes before it too, and those have been sent already.
+        return after[len(before) :] if after.startswith(before) else self._decode(self._new)
 
     def _release(self, more: str, whole: bool) -> str:
         text = self._held + more

@@ -1,0 +1,1 @@
+"""The engine for CPUs, and for what vLLM cannot load: transformers, in the gate's process."""

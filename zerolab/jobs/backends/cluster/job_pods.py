@@ -1,0 +1,93 @@
+"""What every submission's objects share: names and labels, its ConfigMap, and its pods."""
+
+from zerolab.jobs.backends.cluster.job_objects import job_name
+from zerolab.jobs.backends.cluster.training_pod import HOME, Manifest, mount, training_pod
+from zerolab.jobs.backends.ray_settings import NO_METADATA_FILE, RAY_VARIABLES
+from zerolab.lab.stack import SHARED
+from zerolab.plan import published
+from zerolab.plan.cluster.queue import PRIORITY_LABEL, QUEUE_LABEL
+from zerolab.plan.cluster.resources import Resources
+from zerolab.plan.cluster.runtime import Runtime, code_paths
+from zerolab.plan.run.pods import worker_pod
+from zerolab.training.contract import trackers
+from zerolab.training.contract.records import WorkerGroup
+from zerolab.training.contract.scratch import swaps
+from zerolab.training.contract.spec import MOUNT_PATH, SCRATCH_PATH, Contract
+
+ENTRYPOINT = "zerolab.training.entrypoint"
+_CODE = "/opt/zerolab/code"
+
+
+def _metadata(contract: Contract) -> Manifest:
+    run, submission = contract.run.name, contract.submission.id
+    labels = {
+        published.RUN_LABEL: run,
+        published.SUBMISSION_LABEL: submission,
+        published.USER_LABEL: contract.submission.user,
+    }
+    return {"name": job_name(run, submission), "namespace": published.NAMESPACE, "labels": labels}
+
+
+def job_metadata(contract: Contract, queue: str | None) -> Manifest:
+    metadata = _metadata(contract)
+    if queue:
+        metadata["labels"] |= {QUEUE_LABEL: queue, PRIORITY_LABEL: contract.run.priority}
+    if contract.run.has_steps and not contract.submission.trial:
+        metadata["annotations"] = {published.PAUSES_ANNOTATION: "true"}
+    return metadata
+
+
+def contract_map(contract: Contract, presets: dict[str, str], job: Manifest) -> Manifest:
+    """The submission's own copy, which no `pulumi up` can change. It goes when `job` does."""
+    owner = {key: job[key] for key in ("apiVersion", "kind")}
+    owner |= {key: job["metadata"][key] for key in ("name", "uid")}
+    return {
+        "apiVersion": "v1",
+        "kind": "ConfigMap",
+        "metadata": {**_metadata(contract), "ownerReferences": [owner]},
+        "immutable": True,
+        "data": {**presets, **contract.files(), NO_METADATA_FILE: "{}"},
+    }
+
+
+def worker_template(contract: Contract, runtime: Runtime, group: WorkerGroup) -> Manifest:
+    pods = contract.run.pods
+    assert pods
+    size = worker_pod(pods, group, contract.run.accelerator == "gpu")
+    template = pod_template(contract, runtime, size)
+    if swaps(contract):
+        claim = {"persistentVolumeClaim": {"claimName": published.SCRATCH_CLAIM}}
+        mount(template["spec"], "scratch", claim, SCRATCH_PATH)
+    if group.nodes:
+        # A field selector takes one name, and terms are alternatives.
+        terms = [
+            {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]}
+            for node in group.nodes
+        ]
+        required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}
+        template["spec"]["affinity"] = {"nodeAffinity": required}
+    return template
+
+
+def pod_template(contract: Contract, runtime: Runtime, size: Resources) -> Manifest:
+    metadata = _metadata(contract)
+    variables = {**RAY_VARIABLES, "PYTHONPATH": _CODE}
+    if contract.run.pods and not contract.run.needs_ray:  # or torch counts the whole node's cores
+        variables["OMP_NUM_THREADS"] = str(contract.run.pods.rank_threads * contract.run.workers)
+    spec = training_pod(runtime, size, variables, contract.run.own_image)
+    secrets = {"HF_TOKEN": (published.HF_TOKEN_SECRET, "token")}
+    if contract.run.inputs.trackers:
+        secrets |= {
+            name: (published.TRACKERS_SECRET, key) for key, name in trackers.SECRETS.items()
+        }
+    for variable, (name, key) in secrets.items():
+        source = {"secretKeyRef": {"name": name, "key": key, "optional": True}}
+        spec["containers"][0]["env"].append({"name": variable, "valueFrom": source})
+    own = {"configMap": {"name": metadata["name"]}}
+    mount(spec, "contract", own, MOUNT_PATH)
+    mount(spec, "contract", own, f"{HOME}/{NO_METADATA_FILE}", subPath=NO_METADATA_FILE)
+    files = [{"key": key, "path": path} for key, path in code_paths().items()]
+    code = {"configMap": {"name": runtime.code, "items": files}}
+    mount(spec, "code", code, f"{_CODE}/zerolab/training")
+    mount(spec, "shared", {"persistentVolumeClaim": {"claimName": published.SHARED_CLAIM}}, SHARED)
+    return {"metadata": {"labels": metadata["labels"]}, "spec": spec}
