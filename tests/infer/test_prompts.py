@@ -50,6 +50,7 @@ def test_every_kind_of_file_gives_the_same_prompt(tmp_path, name, content):
         ("a.jsonl", '{"prompt": "\\ud800"}', "cannot be written as JSON"),
         ("a.jsonl", '\n{"prompt": "a", "id": NaN}', 'a.jsonl, line 2, has NaN.* "id".*write null'),
         ("a.json", '[\n{"prompt": "a", "b": [1e999]}]', r'a.json, line 2 \(row 1\), has NaN.* "b"'),
+        ("a.jsonl", '{"prompt": null}', 'line 1, has an empty "prompt"'),
         ("a.jsonl", '{"prompt": NaN}', 'line 1, has NaN.* "prompt"'),
         ("a.tsv", 'id\tmessages\n1\t[{"role": "user", "content": NaN}]', "line 2, has NaN"),
         ("a.txt", b"a\ncaf\xe9", "a.txt, line 2, is not UTF-8 text; save it as UTF-8"),

@@ -125,6 +125,8 @@ def _messages(record: Record) -> list[Record]:
         messages = messages if is_filled(messages) else None
         _require_json({names["messages"]: messages})
     if prompt is None and messages is None:
+        if empty := [key for key in ("prompt", "messages") if key in names]:
+            raise BadRowError(f'has an empty "{empty[0]}"; fill it in, or remove the row')
         keys = [str(key)[:40] for key in list(record)[:12]]
         raise BadRowError(f'has the keys {keys}, but no "prompt" or "messages"; rename one')
     if not isinstance(system, str | None):
