@@ -175,9 +175,7 @@ async def _overload(server: Server, http: aiohttp.ClientSession, rate: float, se
     print(f"  a 429 takes {statistics.median(refusals) * 1000:.0f} ms (median)")
     sizes = [sample["all"] for sample in memory]
     print(f"  memory of all processes: {', '.join(str(size // MIB) for size in sizes)} MiB")
-    print(
-        f"  with their libraries, at most: {max(sample['resident'] for sample in memory) // MIB} MiB"
-    )
+    print(f"  with their libraries: {max(sample['resident'] for sample in memory) // MIB} MiB")
     return set(statuses) <= {200, 429} and max(sizes) <= sizes[1] * (1 + MOST_GROWTH)
 
 

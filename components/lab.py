@@ -15,11 +15,13 @@ from zerolab.components.cluster.training_nodes import TrainingNodes
 from zerolab.components.machines.hosts import Machines
 from zerolab.components.machines.storage import SharedStorage
 from zerolab.components.record import Record
-from zerolab.components.tenancy.members import Members
+from zerolab.components.tenancy.members import Members, MemberSpaces
 from zerolab.components.tenancy.training_space import TrainingSpace
+from zerolab.lab.schema import ADMINISTRATOR
 from zerolab.lab.stack import Stack
 from zerolab.plan.planner import Plan
 from zerolab.plan.published import NAMESPACE
+from zerolab.plan.spaces import namespace_of
 
 
 def declare_lab(stack: Stack, plan: Plan) -> dict[str, pulumi.Input[object]]:
@@ -27,7 +29,7 @@ def declare_lab(stack: Stack, plan: Plan) -> dict[str, pulumi.Input[object]]:
     secrets = pulumi.Config("zerolab")
     nfs_server = plan.storage.server
     ready: list[pulumi.Resource] = []
-    machines = None
+    machines = storage = None
     record = Record()
 
     if plan.lab.kubeconfig:
@@ -36,13 +38,14 @@ def declare_lab(stack: Stack, plan: Plan) -> dict[str, pulumi.Input[object]]:
     else:
         machines = Machines("machines", stack, plan, secrets.get_secret("ssh_key"))
         if plan.storage.node:
-            ready.append(SharedStorage("storage", plan, machines))
+            storage = SharedStorage("storage", plan, machines)
+            ready.append(storage.export)
             nfs_server = machines.by_name[plan.storage.node].address
         cluster = Cluster("cluster", plan, machines)
         kubeconfig = cluster.kubeconfig
         provider = cluster_provider(kubeconfig, cluster.identifier, [cluster])
         in_cluster = pulumi.ResourceOptions(providers=[provider], transformations=[record.note])
-        ready.append(PodNetwork("network", in_cluster, plan.lab.network.pod_cidr))
+        ready.append(PodNetwork("network", in_cluster, plan.lab.network))
 
     def after(*resources: pulumi.Resource) -> pulumi.ResourceOptions:
         return pulumi.ResourceOptions(
@@ -50,19 +53,27 @@ def declare_lab(stack: Stack, plan: Plan) -> dict[str, pulumi.Input[object]]:
         )
 
     assert nfs_server
-    kuberay = KubeRay("kuberay", kubeconfig, after())
+    # A cluster that is not ours may have Ray clusters of others.
+    watched = [] if machines else list(map(namespace_of, [ADMINISTRATOR, *sorted(plan.lab.users)]))
+    kuberay = KubeRay("kuberay", kubeconfig, after(), watched)
     operators: list[pulumi.Resource] = [kuberay]
     if plan.lab.queue:
         operators.append(Kueue("kueue", kubeconfig, kuberay.namespace, after(kuberay)))
     # After the operators, so that on destroy they are still there to let go of the jobs.
     space = TrainingSpace("training", plan, nfs_server, after(*operators))
     namespaces = kuberay.namespace, space.namespace
-    queue = [Queue("queue", plan, *namespaces, after(*operators))] if plan.lab.queue else []
-    Members("members", plan, *namespaces, after(*queue))
+    spaces = MemberSpaces("spaces", plan, nfs_server, after(*operators))
+    queue = []
+    if plan.lab.queue:
+        queue.append(Queue("queue", plan, *namespaces, spaces.namespaces, after(*operators)))
     runtime = TrainingRuntime(
         "runtime", plan, nfs_server, kuberay.namespace, space, secrets, after()
     )
-    ZeroConfigs("zero", plan, space.namespace, after())
+    configs = ZeroConfigs("zero", plan, space.namespace, after())
+    all_else = after(spaces, runtime, configs, *queue)
+    members = Members("members", plan, *namespaces, spaces, kubeconfig, secrets, all_else)
+    if storage and plan.vms:
+        storage.limit_members(members.folders)
     outputs: dict[str, pulumi.Input[object]] = {
         "kubeconfig": kubeconfig,
         "namespace": NAMESPACE,

@@ -1,4 +1,4 @@
-"""A stand-in on loopback for what `datasets` asks of the Hugging Face hub."""
+"""A stand-in on loopback for the Hugging Face hub, for data sets and for models."""
 
 import contextlib
 import hashlib
@@ -8,8 +8,10 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
 
-_API = re.compile(r"/api/datasets/([^/]+/[^/]+)(?:/(revision|tree|paths-info)/([^/]+)/?(.*))?")
-_FILE = re.compile(r"/datasets/([^/]+/[^/]+)/(resolve)/([^/]+)/(.*)")
+_API = re.compile(
+    r"/api/(?:datasets|models)/([^/]+/[^/]+)(?:/(revision|tree|paths-info)/([^/]+)/?(.*))?"
+)
+_FILE = re.compile(r"(?:/datasets)?/([^/]+/[^/]+)/(resolve)/([^/]+)/(.*)")
 
 
 class Hub:
@@ -38,7 +40,9 @@ class Hub:
             for file, data in files.items()
         ]
         if action in (None, "revision"):
-            return 200, headers, json.dumps({"id": name, "sha": commit}).encode()
+            siblings = [{"rfilename": e["path"], "size": e["size"]} for e in entries]
+            info = {"id": name, "sha": commit, "siblings": siblings}
+            return 200, headers, json.dumps(info).encode()
         if action == "paths-info":
             return 200, headers, json.dumps([e for e in entries if e["path"] in form]).encode()
         if action == "tree" and not inside:

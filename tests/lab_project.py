@@ -1,6 +1,7 @@
 """A `zerolab init` project, driven through its command lines as a user would."""
 
 import contextlib
+import functools
 import json
 import os
 import secrets
@@ -11,6 +12,8 @@ import time
 
 import psutil
 import yaml
+
+from zerolab.kube import Kube
 
 UP = ("up", "--yes", "--skip-preview")
 
@@ -90,6 +93,12 @@ class Project:
     def kubectl(self, *arguments, **options):
         admin = ("--kubeconfig", "/etc/kubernetes/admin.conf", "--namespace", "ai-training")
         return self.on("cp-1", "kubectl", *admin, *arguments, **options)
+
+    @functools.cached_property
+    def kube(self):
+        return Kube(
+            self.pulumi("stack", "output", "kubeconfig", "--show-secrets", secret=True).stdout
+        )
 
     def objects(self, *arguments):
         return json.loads(self.kubectl("get", *arguments, "-o", "json").stdout)["items"]

@@ -1,6 +1,7 @@
 """The real file agent, in a local process."""
 
 import contextlib
+import os
 import subprocess
 import sys
 
@@ -22,9 +23,11 @@ class Pipes:
 
 
 @contextlib.contextmanager
-def local_files():
+def local_files(shared=None, **variables):
+    """`shared` takes the place of /shared."""
+    source = AGENT.read_text().replace('Path("/shared")', f"Path({str(shared or '/shared')!r})")
     pipe = subprocess.PIPE
     with subprocess.Popen(
-        [sys.executable, "-c", AGENT.read_text()], stdin=pipe, stdout=pipe
+        [sys.executable, "-c", source], stdin=pipe, stdout=pipe, env=os.environ | variables
     ) as process:
         yield PodFiles(Pipes(process))

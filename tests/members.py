@@ -3,14 +3,15 @@
 import textwrap
 from pathlib import Path
 
+import pytest
 import yaml
 from lab_project import Project
 
 from zerolab import versions
-from zerolab.jobs.backends.cluster.job_objects import RAYJOBS
-from zerolab.kube import Kube, path_of
+from zerolab.jobs.backends.cluster.job_objects import PLAIN_JOBS, RAYJOBS
+from zerolab.kube import ApiError, Kube, path_of
 
-JOBS = path_of(RAYJOBS, "ai-training")
+DROPS = {"securityContext": {"capabilities": {"drop": ["NET_RAW"]}}}
 
 
 class Member(Project):
@@ -23,6 +24,9 @@ class Member(Project):
         path = f"{lab.programs}:/usr/bin:/bin"
         self.env = {"PATH": path, "HOME": str(home), "KUBECONFIG": str(self.file)}
         self.kube = Kube(str(self.file))
+        self.namespace = f"zerolab-member-{name}"
+        self.jobs = path_of(RAYJOBS, self.namespace)
+        self.plain_jobs = path_of(PLAIN_JOBS, self.namespace)
 
     def write(self, name, content):
         """`content` is text, or a run's keys."""
@@ -33,6 +37,16 @@ class Member(Project):
 
     def state(self, submission):
         return self.report("status", submission)["submissions"][0]
+
+    def queue(self):
+        return self.report("status", "--limit", "1")["queue"]
+
+
+def refusal(member, method, path, body=None, **query):
+    with pytest.raises(ApiError) as caught:
+        member.kube.call(method, path, body, **query)
+    assert caught.value.status == 403, caught.value.message
+    return caught.value.message
 
 
 def hand_made(name, gpus=0, labels=None, memory="256Mi", **spec):
@@ -45,6 +59,7 @@ def hand_made(name, gpus=0, labels=None, memory="256Mi", **spec):
             "image": versions.RAY_IMAGE,
             "command": ["sleep", "infinity"],
             "resources": {"requests": {"cpu": "10m"}, "limits": limits},
+            **DROPS,
         }
         metadata = {"annotations": {"ray.io/overwrite-container-cmd": "true"}}
         pod = {"containers": [container], "terminationGracePeriodSeconds": 1}
@@ -69,4 +84,18 @@ def hand_made(name, gpus=0, labels=None, memory="256Mi", **spec):
             },
             **spec,
         },
+    }
+
+
+def plain_hand_made(name, gpus=0, labels=None, memory="256Mi", **spec):
+    [group] = hand_made(name, gpus, memory=memory)["spec"]["rayClusterSpec"]["workerGroupSpecs"]
+    template = {"spec": group["template"]["spec"] | {"restartPolicy": "Never"}}
+    return {
+        "apiVersion": "batch/v1",
+        "kind": "Job",
+        "metadata": {
+            "name": name,
+            "labels": {"kueue.x-k8s.io/queue-name": "default", **(labels or {})},
+        },
+        "spec": {"suspend": True, "activeDeadlineSeconds": 600, "template": template, **spec},
     }

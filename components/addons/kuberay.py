@@ -1,5 +1,7 @@
 """The KubeRay operator, outside the quota."""
 
+from collections.abc import Sequence
+
 import pulumi
 
 from zerolab.addons import KUBERAY
@@ -43,18 +45,25 @@ class KubeRay(pulumi.ComponentResource):
     namespace: Namespace
 
     def __init__(
-        self, name: str, kubeconfig: pulumi.Input[str], opts: pulumi.ResourceOptions | None = None
+        self,
+        name: str,
+        kubeconfig: pulumi.Input[str],
+        opts: pulumi.ResourceOptions | None = None,
+        watched: Sequence[str] = (NAMESPACE,),
     ) -> None:
+        """`watched` has the namespaces that it acts in. Empty means all."""
         super().__init__("zerolab:index:KubeRay", name, None, opts)
         crds = Crds(f"{name}-crds", KUBERAY, kubeconfig, self)
         self.namespace = Namespace(self, SYSTEM_NAMESPACE, "privileged")
         rights = service_account(self, KUBERAY.deployment, self.namespace, _RULES)
-        operator = workload("Deployment", KUBERAY.deployment, _pod(), strategy={"type": "Recreate"})
+        operator = workload(
+            "Deployment", KUBERAY.deployment, _pod(watched), strategy={"type": "Recreate"}
+        )
         self.operator = declare(self, operator, self.namespace, depends_on=[crds, *rights])
         self.register_outputs({})
 
 
-def _pod() -> dict[str, object]:
+def _pod(watched: Sequence[str]) -> dict[str, object]:
     return {
         "serviceAccountName": KUBERAY.deployment,
         **NEAR_CONTROL_PLANE,
@@ -63,8 +72,10 @@ def _pod() -> dict[str, object]:
                 "name": "operator",
                 "image": KUBERAY.image,
                 "command": ["/manager"],
-                # One replica, which leaves the Ray clusters of other namespaces alone.
-                "args": ["--enable-leader-election=false", f"--watch-namespace={NAMESPACE}"],
+                "args": [
+                    "--enable-leader-election=false",
+                    f"--watch-namespace={','.join(watched)}",
+                ],
                 "readinessProbe": {
                     "httpGet": {"path": "/readyz", "port": 8082},
                     "periodSeconds": 2,

@@ -1,4 +1,4 @@
-"""The Kueue controller, for the RayJobs and Jobs of `ai-training` and nothing else."""
+"""The Kueue controller, for the RayJobs and Jobs of the lab's namespaces and nothing else."""
 
 import json
 
@@ -8,8 +8,8 @@ from zerolab.addons import KUEUE
 from zerolab.cache import fingerprint
 from zerolab.components.cluster.manifests import (
     NEAR_CONTROL_PLANE,
-    ONLY_TRAINING,
     UNPRIVILEGED,
+    WHERE_JOBS_RUN,
     Manifest,
     Namespace,
     declare,
@@ -63,7 +63,7 @@ _CONFIG = {
     "leaderElection": {"leaderElect": False},
     "integrations": {"frameworks": ["batch/job", "ray.io/rayjob"]},
     "resources": {"excludeResourcePrefixes": ["rdma/"]},  # pods share these adapters
-    "managedJobsNamespaceSelector": ONLY_TRAINING,
+    "managedJobsNamespaceSelector": WHERE_JOBS_RUN,
     # Kueue counts the whole lab and not each node, so a job that it starts may find no place.
     "waitForPodsReady": {
         "timeout": f"{PODS_READY_MINUTES}m",
@@ -121,7 +121,7 @@ def _webhook(kind: str, action: str, system: Namespace) -> Manifest:
         "name": f"{action[0]}rayjob.kb.io",
         "clientConfig": {"service": {**service, "path": f"/{action}-ray-io-v1-rayjob"}},
         "rules": [{**rule, "operations": ["CREATE"]}],
-        "namespaceSelector": ONLY_TRAINING,
+        "namespaceSelector": WHERE_JOBS_RUN,
         "failurePolicy": "Fail",
         "sideEffects": "None",
         "admissionReviewVersions": ["v1"],

@@ -1,7 +1,8 @@
-"""Runs in a pod, as `python -c`, and ends jobs that would block the queue. Standard library only.
+"""Runs in a pod, as `python -c`, beside Kueue. Standard library only.
 
-Kueue gives its quota to a RayJob that KubeRay has found invalid, and keeps a job that is too large
-at the head of the line.
+It tells members what is in the queue, since they cannot read each other's jobs. And it ends jobs
+that would block the queue: Kueue gives its quota to a RayJob that KubeRay has found invalid, and
+keeps a job that is too large at the head of the line.
 """
 
 import json
@@ -22,10 +23,17 @@ Patch = tuple[str, Object]
 ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 # Kueue may say the same while it starts, or while `pulumi up` changes the queues.
 PATIENCE_S = 60
-POLL_S = 5
+POLL_S = 3
 NEVER = re.compile(r"> maximum capacity|unavailable in ClusterQueue|LocalQueue \S+ doesn't exist")
 NEVER_STARTS = "zerolab.io/never-starts"
 ENDED = ("Complete", "Failed")
+COLLECTIONS = {
+    "RayJob": "/apis/ray.io/v1/namespaces/{}/rayjobs",
+    "Job": "/apis/batch/v1/namespaces/{}/jobs",
+    "Workload": "/apis/kueue.x-k8s.io/v1beta2/namespaces/{}/workloads",
+}
+# A ConfigMap holds 1 MiB.
+MOST_LISTED = 400
 
 
 def call(path: str, change: Object | None = None) -> Object:
@@ -44,13 +52,54 @@ def call(path: str, change: Object | None = None) -> Object:
         return dict(json.load(response))
 
 
+def path_of(kind: str, item: Object) -> str:
+    metadata = item["metadata"]
+    return f"{COLLECTIONS[kind].format(metadata['namespace'])}/{metadata['name']}"
+
+
+def only(content: Object, *keys: str) -> Object:
+    return {key: content[key] for key in keys if key in content}
+
+
+def for_members(workload: Object, job: Object) -> Object:
+    """Names, amounts and states. A pod's command or variables may be private."""
+    metadata, status = job["metadata"], workload.get("status", {})
+    labels = metadata.get("labels", {})
+    ours = {k: v for k, v in labels.items() if k.startswith(("zerolab.io/", "kueue.x-k8s.io/"))}
+    held = dict.fromkeys(only(metadata.get("annotations", {}), "zerolab.io/held"), "true")
+    gpus = (
+        pods["count"] * int(limit)
+        for pods in workload["spec"]["podSets"]
+        for container in pods["template"]["spec"]["containers"]
+        if (
+            limit := container.get("resources", {}).get("limits", {}).get("nvidia.com/gpu", "0")
+        ).isdecimal()
+    )
+    reserved = [c for c in status.get("conditions", []) if c["type"] == "QuotaReserved"]
+    taken = status.get("admission", {}).get("podSetAssignments", [])
+    return {
+        "job": {
+            "metadata": only(metadata, "name", "namespace", "creationTimestamp")
+            | {"labels": dict(sorted(ours.items())[-8:]), "annotations": held},
+            "spec": only(job["spec"], "suspend"),
+        },
+        "gpus": sum(gpus),
+        "workload": {
+            "spec": only(workload["spec"], "priority", "active"),
+            "status": only(status, "requeueState")
+            | {
+                "conditions": [
+                    {**only(c, "type", "status"), "message": c["message"][:300]} for c in reserved
+                ],
+                "admission": {"podSetAssignments": [only(each, "resourceUsage") for each in taken]},
+            },
+        },
+    }
+
+
 class Keeper:
-    def __init__(self, namespace: str) -> None:
-        self.jobs = {
-            "RayJob": f"/apis/ray.io/v1/namespaces/{namespace}/rayjobs",
-            "Job": f"/apis/batch/v1/namespaces/{namespace}/jobs",
-        }
-        self.workloads = f"/apis/kueue.x-k8s.io/v1beta2/namespaces/{namespace}/workloads"
+    def __init__(self, namespace: str, members_prefix: str) -> None:
+        self._namespace, self._members_prefix = namespace, members_prefix
         self._hopeless_since: dict[str, float] = {}
 
     def patches(self, workloads: list[Object], jobs: list[Object], now: float) -> Iterator[Patch]:
@@ -76,40 +125,57 @@ class Keeper:
         metadata = workload["metadata"]
         finished = {"type": "Finished", "status": "True", "reason": "Failed"}
         finished |= {"message": why, "lastTransitionTime": stamp}
-        return f"{self.workloads}/{metadata['name']}/status", {
+        return f"{path_of('Workload', workload)}/status", {
             "metadata": {"resourceVersion": metadata["resourceVersion"]},
             "status": {"conditions": [*workload.get("status", {}).get("conditions", []), finished]},
         }
 
     def _failed(self, workload: Object, job: Object, why: str, stamp: str) -> Iterator[Patch]:
-        name = job["metadata"]["name"]
         if "template" in job.get("spec", {}):  # only Kubernetes may say that a plain Job has failed
-            yield f"{self.jobs['Job']}/{name}", {"metadata": {"annotations": {NEVER_STARTS: why}}}
+            yield path_of("Job", job), {"metadata": {"annotations": {NEVER_STARTS: why}}}
             yield self._finished(workload, why, stamp)
         else:
             failed = {"jobDeploymentStatus": "Failed", "reason": "SubmissionFailed", "message": why}
             times = {"startTime": stamp, "endTime": stamp}
-            yield f"{self.jobs['RayJob']}/{name}/status", {"status": failed | times}
+            yield f"{path_of('RayJob', job)}/status", {"status": failed | times}
+
+    def _is_open(self, workload: Object) -> bool:
+        namespace = workload["metadata"]["namespace"]
+        is_ours = namespace == self._namespace or namespace.startswith(self._members_prefix)
+        conditions = workload.get("status", {}).get("conditions", [])
+        return is_ours and all(condition["type"] != "Finished" for condition in conditions)
 
     def look(self) -> None:
         # Jobs that ended long ago are still there, so the workloads say which to fetch.
-        workloads = [
-            workload
-            for workload in call(self.workloads)["items"]
-            if all(
-                c["type"] != "Finished" for c in workload.get("status", {}).get("conditions", [])
-            )
+        workloads = filter(self._is_open, call("/apis/kueue.x-k8s.io/v1beta2/workloads")["items"])
+        pairs = [
+            (workload, job)
+            for workload in workloads
+            for owner in workload["metadata"].get("ownerReferences", [])
+            if owner["kind"] in COLLECTIONS
+            for jobs in [COLLECTIONS[owner["kind"]].format(workload["metadata"]["namespace"])]
+            for job in call(f"{jobs}?fieldSelector=metadata.name={owner['name']}")["items"]
+            if "deletionTimestamp" not in job["metadata"]
         ]
-        owners = (o for w in workloads for o in w["metadata"].get("ownerReferences", []))
-        paths = (f"{self.jobs[o['kind']]}?fieldSelector=metadata.name={o['name']}" for o in owners)
-        jobs = [job for path in paths for job in call(path)["items"]]
-        for path, change in list(self.patches(workloads, jobs, time.time())):
+        pairs.sort(
+            key=lambda pair: (
+                bool(pair[1]["spec"].get("suspend")),
+                pair[1]["metadata"]["creationTimestamp"],
+            )
+        )
+        listed = json.dumps([for_members(*pair) for pair in pairs[:MOST_LISTED]])
+        call(
+            f"/api/v1/namespaces/{self._namespace}/configmaps/lab-queue",
+            {"data": {"queue.json": listed}},
+        )
+        changes = self.patches([w for w, _ in pairs], [job for _, job in pairs], time.time())
+        for path, change in list(changes):
             print(f"ending {path}")
             call(path, change)
 
 
 if __name__ == "__main__":
-    keeper = Keeper(sys.argv[1])
+    keeper = Keeper(*sys.argv[1:])
     while True:
         try:
             keeper.look()

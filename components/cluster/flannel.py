@@ -1,10 +1,11 @@
-"""Pod networking: flannel, over VXLAN."""
+"""Pod networking: flannel, over VXLAN, and kube-router for NetworkPolicies."""
 
 import json
 
 import pulumi
 
 from zerolab import versions
+from zerolab.components.cluster import kube_router
 from zerolab.components.cluster.manifests import (
     Namespace,
     declare,
@@ -42,17 +43,23 @@ class PodNetwork(pulumi.ComponentResource):
         self,
         name: str,
         opts: pulumi.ResourceOptions | None = None,
-        pod_cidr: str = Network().pod_cidr,
+        network: Network | None = None,
     ) -> None:
         super().__init__("zerolab:index:PodNetwork", name, None, opts)
+        network = network or Network()
         namespace = Namespace(self, "kube-flannel", "privileged")
         files = {
             "cni.json": json.dumps(_CNI),
-            "net-conf.json": json.dumps({"Network": pod_cidr, "Backend": {"Type": "vxlan"}}),
+            "net-conf.json": json.dumps(
+                {"Network": network.pod_cidr, "Backend": {"Type": "vxlan"}}
+            ),
         }
         config = declare(self, manifest("v1", "ConfigMap", _NAME, data=files), namespace)
         rights = service_account(self, _NAME, namespace, _RULES)
         declare(self, workload("DaemonSet", _NAME, _pod()), namespace, depends_on=[config, *rights])
+        rights = service_account(self, kube_router.NAME, namespace, kube_router.RULES)
+        policies = workload("DaemonSet", kube_router.NAME, kube_router.pod(network))
+        declare(self, policies, namespace, depends_on=rights)
         self.register_outputs({})
 
 

@@ -6,12 +6,13 @@ from typing import Any
 import pulumi
 import pulumi_kubernetes
 
-from zerolab.plan.published import APP_LABEL, NAMESPACE, SYSTEM_NAMESPACE
+from zerolab.plan.published import APP_LABEL, SYSTEM_NAMESPACE
+from zerolab.plan.spaces import JOBS_LABEL, MEMBER_NAMESPACE
 
 Manifest = dict[str, Any]
 
 UNPRIVILEGED = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
-ONLY_TRAINING = {"matchLabels": {"kubernetes.io/metadata.name": NAMESPACE}}
+WHERE_JOBS_RUN = {"matchExpressions": [{"key": JOBS_LABEL, "operator": "Exists"}]}
 _CONTROL_PLANE = {"key": "node-role.kubernetes.io/control-plane", "operator": "Exists"}
 _PREFERENCE = {"weight": 100, "preference": {"matchExpressions": [_CONTROL_PLANE]}}
 NEAR_CONTROL_PLANE = {
@@ -76,20 +77,28 @@ def declare(
     # Takes back a field that someone edited by hand.
     metadata["annotations"] = {**metadata.get("annotations", {}), "pulumi.com/patchForce": "true"}
     opts = pulumi.ResourceOptions(parent=parent, **options)
+    name = metadata["name"]
     if namespace:
         metadata["namespace"] = namespace.name
+        if namespace.name.startswith(MEMBER_NAMESPACE):  # every member has one of that name
+            name = f"{namespace.name}/{name}"
         opts = opts.merge(pulumi.ResourceOptions(depends_on=[namespace.resource]))
     group = body["apiVersion"] if "/" in body["apiVersion"] else f"core/{body['apiVersion']}"
     return pulumi.CustomResource(
-        f"kubernetes:{group}:{body['kind']}", metadata["name"], {**body, "metadata": metadata}, opts
+        f"kubernetes:{group}:{body['kind']}", name, {**body, "metadata": metadata}, opts
     )
 
 
 class Namespace:
     def __init__(
-        self, parent: pulumi.ComponentResource, name: str, pod_security: str, **options: Any
+        self,
+        parent: pulumi.ComponentResource,
+        name: str,
+        pod_security: str,
+        labels: Mapping[str, str] | None = None,
+        **options: Any,
     ) -> None:
-        labels = {"pod-security.kubernetes.io/enforce": pod_security}
+        labels = {"pod-security.kubernetes.io/enforce": pod_security, **(labels or {})}
         self.name = name
         self.resource = declare(
             parent, manifest("v1", "Namespace", name, metadata={"labels": labels}), **options

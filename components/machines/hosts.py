@@ -56,6 +56,9 @@ class Machines(pulumi.ComponentResource):
         for machine in found:
             ready = self._configure_network(self._claim(machine, stack, plan), plan)
             self.by_name[machine.name] = self._prepare_vm(ready, plan) if self.vms else ready
+        own_key = {"OWN_KEY": self.vms.public_key if self.vms else ""}
+        for machine in self.by_name.values():
+            self._step("access", machine, "note-access.sh", own_key)
         self.firewalls = [
             self._step("firewall", machine, "firewall.sh", values)
             for machine in self.by_name.values()

@@ -23,6 +23,7 @@ class SharedStorage(pulumi.ComponentResource):
     ) -> None:
         super().__init__("zerolab:index:SharedStorage", name, None, opts)
         assert plan.storage.node
+        self._prefix, self._plan, self._machines = name, plan, lab_machines
         machines = lab_machines.by_name
         clients = [machines[node.name].address for node in plan.nodes.values() if node.training]
         self.export = NodeStep(
@@ -42,3 +43,19 @@ class SharedStorage(pulumi.ComponentResource):
             drain=lab_machines.drains.of_all("export"),
         )
         self.register_outputs({})
+
+    def limit_members(self, folders: pulumi.Resource) -> None:
+        """On a disk of its own. A limit of 0 is none."""
+        plan = self._plan
+        assert plan.storage.node
+        limits = (
+            f"{name}:{user.storage_bytes or 0}" for name, user in sorted(plan.lab.users.items())
+        )
+        NodeStep(
+            f"{self._prefix}-limits",
+            self._machines.by_name[plan.storage.node],
+            "limit-storage.sh",
+            {"FOLDER": plan.storage.path, "LIMITS": " ".join(limits)},
+            pulumi.ResourceOptions(parent=self, depends_on=[folders]),
+            drain=self._machines.drains.of_all("quotas"),
+        )

@@ -16,7 +16,10 @@ fstab_without_it() {
 
 # fstab_line TYPE. With nofail, a machine that has lost the disk still boots, and can be reached.
 fstab_line() {
-  echo "$device $FOLDER $1 defaults,nofail,x-systemd.before=nfs-server.service 0 2"
+  local quotas=
+  # For members' limits. A kernel without them would refuse the mount.
+  [[ $1 != xfs || $SERIAL != *shared || ! -e /proc/fs/xfs/xqm ]] || quotas=,prjquota
+  echo "$device $FOLDER $1 defaults$quotas,nofail,x-systemd.before=nfs-server.service 0 2"
 }
 
 apply() {
@@ -34,6 +37,7 @@ apply() {
   [[ $type == xfs || $type == ext4 ]] ||
     fail "the disk $SERIAL holds something other than an XFS or ext4 filesystem, and is left as it is" "if nothing on it is needed, run \`wipefs --all $device\` there"
 
+  [[ $type != xfs || -d /proc/fs/xfs ]] || modprobe xfs
   mkdir -p "$FOLDER"
   if ! mountpoint --quiet "$FOLDER" && [[ $(ls -A "$FOLDER") ]]; then
     fail "$FOLDER has files, which its disk would hide" "move them away, and deploy again"

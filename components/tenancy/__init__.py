@@ -1,1 +1,1 @@
-"""The namespace in which jobs run, who may use it, and what they may do there."""
+"""The namespaces in which jobs run, who may use them, and what they may do there."""

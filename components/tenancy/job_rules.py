@@ -1,4 +1,4 @@
-"""What a job must be like: anyone's for the queue's sake, and a member's for the nodes'."""
+"""What a job must be like: anyone's for the queue's sake, and a member's for the others'."""
 
 import json
 from dataclasses import dataclass
@@ -15,8 +15,16 @@ from zerolab.plan.cluster.queue import (
 )
 from zerolab.plan.cluster.resources import GPU, Resources
 from zerolab.plan.planner import Plan
-from zerolab.plan.published import ENVIRONMENTS_CLAIM, MEMBER_USERNAME, USER_LABEL
+from zerolab.plan.published import (
+    ENVIRONMENTS_CLAIM,
+    MEMBER_USERNAME,
+    SCRATCH_CLAIM,
+    SHARED_CLAIM,
+    USER_LABEL,
+)
+from zerolab.plan.spaces import MEMBER_NAMESPACE, Mount, mounts_of
 
+_SOMEONE = "<member>"
 _BY_A_MEMBER = f"request.userInfo.username.startsWith('{MEMBER_USERNAME}')"
 _MEMBER = {"member": f"request.userInfo.username.substring({len(MEMBER_USERNAME)})"}
 
@@ -89,7 +97,12 @@ _RAYJOB = _Kind(
         "variables.cluster.headGroupSpec": ("template", "rayStartParams", "resources", "labels"),
     },
     for_members=[
-        ("has(object.spec.rayClusterSpec)", _cel("a member's job brings its own rayClusterSpec"))
+        ("has(object.spec.rayClusterSpec)", _cel("a member's job brings its own rayClusterSpec")),
+        (
+            "has(object.spec.submitterPodTemplate) && object.spec.submissionMode == 'K8sJobMode'"
+            " || object.spec.submissionMode == 'HTTPMode'",
+            _cel("give it a submitterPodTemplate, or set submissionMode: HTTPMode"),
+        ),
     ],
 )
 _PLAIN_JOB = _Kind(
@@ -197,14 +210,70 @@ def _for_the_queue(kind: _Kind, plan: Plan, size: Resources, queues: list[str]) 
 
 
 def for_members(plan: Plan) -> list[Policy]:
-    # Or a member could take a name that the stack has yet to publish.
-    naming = (
-        "object.metadata.name.matches('-[0-9]{8}-[0-9]{6}-[0-9a-f]{4}$')"
-        " && !has(object.metadata.finalizers)",
-        _cel("a member's only ConfigMaps are those of submissions; keep files in /shared"),
+    in_their_space = f"request.namespace.startsWith('{MEMBER_NAMESPACE}')"
+    owner = {"member": f"request.namespace.substring({len(MEMBER_NAMESPACE)})"}
+    # For the pods themselves too, since KubeRay adds containers to what a job has asked for.
+    pods = Policy(
+        "members-pods",
+        ("", "pods"),
+        "CREATE",
+        in_their_space,
+        _own_parts_only(),
+        owner | {"pods": "[object.spec]"},
     )
-    maps = Policy("members-configmaps", ("", "configmaps"), "CREATE", _BY_A_MEMBER, [naming])
-    return [maps, *(policy for kind in _KINDS for policy in _for_members(kind, plan))]
+    lasting = "!has(object.metadata.finalizers)", _cel("a member's objects have no finalizers")
+    # Such a Secret would be filled with a token that never expires.
+    opaque = (
+        "object.?type.orValue('') != 'kubernetes.io/service-account-token'",
+        _cel("a member may not ask for a token"),
+    )
+    return [
+        pods,
+        Policy("members-configmaps", ("", "configmaps"), "CREATE", _BY_A_MEMBER, [lasting]),
+        Policy(
+            "members-secrets", ("", "secrets"), "CREATE UPDATE", _BY_A_MEMBER, [lasting, opaque]
+        ),
+        *(policy for kind in _KINDS for policy in _for_members(kind, plan)),
+    ]
+
+
+def _own_parts_only() -> list[tuple[str, str]]:
+    """What keeps a pod from other members' files and traffic."""
+
+    def mounts_of_claim(claim: str, holds: str) -> str:
+        name = "v.?persistentVolumeClaim.?claimName.orValue('')"
+        is_of_it = f"p.?volumes.orValue([]).exists(v, v.name == m.name && {name} == '{claim}')"
+        return _each_container(f"c.?volumeMounts.orValue([]).all(m, !{is_of_it} || ({holds}))")
+
+    def is_mount(mount: Mount) -> str:
+        folder = _cel(mount.folder).replace(_SOMEONE, '" + variables.member + "')
+        return (
+            f"m.?subPath.orValue('') == {folder}"
+            + " && m.?readOnly.orValue(false)" * mount.read_only
+        )
+
+    allowed = mounts_of(_SOMEONE)
+    listed = either(f"{m.folder}{' (readOnly)' * m.read_only}" for m in allowed)
+    return [
+        (
+            mounts_of_claim(SHARED_CLAIM, " || ".join(f"({is_mount(m)})" for m in allowed)),
+            _cel(f"mount the claim {SHARED_CLAIM} with the subPath {listed}").replace(
+                _SOMEONE, '" + variables.member + "'
+            ),
+        ),
+        (
+            mounts_of_claim(SCRATCH_CLAIM, "m.?subPath.orValue('') == variables.member"),
+            f"'mount the claim {SCRATCH_CLAIM} with the subPath ' + variables.member",
+        ),
+        (
+            # With raw sockets, a pod could take another's address on its node.
+            _each_container(
+                "c.?securityContext.?capabilities.?drop.orValue([])"
+                ".exists(d, d in ['ALL', 'NET_RAW'])"
+            ),
+            _cel("give each container securityContext.capabilities.drop: [NET_RAW]"),
+        ),
+    ]
 
 
 def _for_members(kind: _Kind, plan: Plan) -> list[Policy]:
@@ -267,13 +336,20 @@ def _for_members(kind: _Kind, plan: Plan) -> list[Policy]:
             _cel(f"ask for GPUs as resources.limits {GPU}, and not by NVIDIA_VISIBLE_DEVICES"),
         ),
     ]
-    owner = f"oldObject.metadata.?labels[?'{USER_LABEL}'].orValue(variables.member)"
+    may_be_urgent = [name for name, user in plan.lab.users.items() if user.high_priority]
+    rules += [
+        (
+            f"variables.labels[?'{PRIORITY_LABEL}'].orValue('') != 'high'"
+            + f" || variables.member in {_cel(may_be_urgent)}" * bool(may_be_urgent),
+            "'high priority needs users.' + variables.member + '.high_priority in the lab file'",
+        ),
+        *_own_parts_only(),
+    ]
     stopping = [
         (
             "!has(oldObject.metadata.ownerReferences)",
             _cel("this Job is a part of a RayJob; stop that"),
         ),
-        (f"{owner} == variables.member", f"'only ' + {owner} + ' may stop this job'"),
         (
             # Its cluster would run on, outside the queue and the time limit.
             "request.options.?propagationPolicy.orValue('') != 'Orphan'"
@@ -284,5 +360,5 @@ def _for_members(kind: _Kind, plan: Plan) -> list[Policy]:
     jobs, stops = (f"members-{name}{kind.suffix}" for name in ("jobs", "stops"))
     return [
         Policy(jobs, kind.resource, "CREATE", _BY_A_MEMBER, rules, _MEMBER | kind.parts),
-        Policy(stops, kind.resource, "DELETE", _BY_A_MEMBER, stopping, _MEMBER),
+        Policy(stops, kind.resource, "DELETE", _BY_A_MEMBER, stopping),
     ]

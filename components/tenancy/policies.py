@@ -1,11 +1,11 @@
-"""Rules that the API server itself applies in `ai-training`, as ValidatingAdmissionPolicies."""
+"""Rules that the API server itself applies where jobs run, as ValidatingAdmissionPolicies."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import pulumi
 
-from zerolab.components.cluster.manifests import ONLY_TRAINING, declare, manifest
+from zerolab.components.cluster.manifests import WHERE_JOBS_RUN, declare, manifest
 
 _VERSION = "admissionregistration.k8s.io/v1"
 
@@ -17,7 +17,7 @@ class Policy:
     name: str
     resource: tuple[str, str]
     """Its API group and its plural."""
-    operation: str
+    operations: str
     when: str
     rules: Sequence[tuple[str, str]]
     """What must hold, and the message if it does not."""
@@ -31,8 +31,8 @@ def declare_policy(parent: pulumi.ComponentResource, policy: Policy) -> pulumi.R
     spec = {
         "failurePolicy": "Fail",
         "matchConstraints": {
-            "namespaceSelector": ONLY_TRAINING,
-            "resourceRules": [{**rule, "operations": [policy.operation]}],
+            "namespaceSelector": WHERE_JOBS_RUN,
+            "resourceRules": [{**rule, "operations": policy.operations.split()}],
         },
         "matchConditions": [{"name": "applies", "expression": policy.when}],
         "variables": variables or None,

@@ -5,6 +5,7 @@ import re
 import signal
 
 import pytest
+from fake_jobs import ADMINISTRATOR, job_at, path_of_job
 from labs import example, write_stack
 from recorded import shared_at, step_line, write_lines, write_memory, write_result
 from sized_labs import MODELS
@@ -13,7 +14,7 @@ from typer.testing import CliRunner
 from zerolab.cli.main import app
 from zerolab.errors import UnreachableError, ZerolabError
 from zerolab.jobs.backends.cluster import connect, submit
-from zerolab.jobs.backends.cluster.rayjob import job_name, job_path
+from zerolab.jobs.backends.cluster.job_objects import job_name
 from zerolab.jobs.submissions import Ref, new_id
 from zerolab.kube import ApiError
 from zerolab.lab.fields import MAX_NAME_LENGTH
@@ -53,7 +54,10 @@ class Lab:
         if self.raises:
             raise self.raises.pop(0)
         self.deleted += [path] * (method == "DELETE")
-        return {"status": {}}
+        return job_at(path)
+
+    def call(self, *_):
+        return ADMINISTRATOR
 
     def items(self, *_):
         return []
@@ -130,7 +134,7 @@ def test_ctrl_c_stops_the_trial_in_flight_and_keeps_the_figures_so_far(tmp_path,
     lab.endings = {"stage1": [KeyboardInterrupt()]}
     code, rows = bench()
     assert (code, statuses(rows)) == (130, ["succeeded", "stopped", *["skipped"] * 3])
-    assert lab.deleted == [job_path(Ref(trial_name(RUN, "stage1"), "id-1"))]
+    assert lab.deleted == [path_of_job(Ref(trial_name(RUN, "stage1"), "id-1"))]
     assert "stopped" in next(tmp_path.glob("runs/*/id-1/result.json")).read_text()
 
 

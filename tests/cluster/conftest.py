@@ -21,7 +21,8 @@ def write_project(project):
     write_tiny_model(project.folder / "tiny")
     write_rows(project.folder / "rows.jsonl")
     stack = yaml.safe_load(project.stack_file().read_text())
-    stack["config"]["zerolab:lab"] |= {"users": ["ada", "ben"], "queue": {"time_limit": "2h"}}
+    users = {"ada": {}, "ben": {"storage": "1Gi", "high_priority": True}}
+    stack["config"]["zerolab:lab"] |= {"users": users, "queue": {"time_limit": "2h"}}
     runs = stack["config"]["zerolab:lab"]["runs"]
     runs["demo"]["steps"] = 4
     tiny = {"model": "./tiny", "data": "/shared/data/rows.jsonl", "micro_batch": 2, **SETTINGS}

@@ -13,6 +13,8 @@ CHECKS = (
     "all-reduce",
     "configmaps",
     "quota",
+    "isolation",
+    "limits",
 )
 
 
@@ -20,7 +22,7 @@ def test_verify_passes_and_proves_the_quota(lab):
     report = lab.report("verify", "local")
     statuses = {check["name"]: check["status"] for check in report["checks"]}
     assert statuses == {**dict.fromkeys(CHECKS, "ok"), "gpus": "skipped"}
-    assert "exceeded quota" in report["checks"][-1]["message"]
+    assert "exceeded quota" in report["checks"][-3]["message"]
 
 
 @pytest.mark.parametrize("options", [(), ("--refresh",)])

@@ -1,9 +1,14 @@
 import json
+import shutil
 
 import pytest
 from drift_checks import drift, listed, repair, settled
 from frozen import frozen
 from lab_project import UP, kill, pulumi_command, wait_until
+from members import plain_hand_made
+from reference import SETTINGS
+
+from zerolab.kube import path_of
 
 QUOTA = "ResourceQuota/ai-training-quota"
 SHARED = "/srv/zerolab/shared"
@@ -22,21 +27,29 @@ def assert_clean(lab):
 
 
 @pytest.mark.long
-def test_an_untouched_lab_is_clean_ten_times_running_and_nothing_is_written(lab):
+def test_an_untouched_lab_is_clean_ten_times_running_and_nothing_is_written(lab, ada, ben):
     lab.add_stack("selected", {"sandbox": {}})  # which selects it
     before = files_of(lab)
     assert any(file.name == "local.json" for file in before)
     for _ in range(2):
         assert assert_clean(lab)["warnings"] == []
 
-    lab.zerolab("train", "local", "endless", "--detach")
+    shutil.copytree(lab.folder / "tiny", ada.folder / "tiny", dirs_exist_ok=True)
+    [data] = ada.report("put", lab.folder / "rows.jsonl", "--force")["files"]
+    run = {"model": "./tiny", "data": data, **SETTINGS, "workers": 1, "steps": 10**6}
+    ada.zerolab("submit", ada.write("endless.yaml", run), "--detach")
+    ben.run("sh", "-c", "echo a-key | zerolab secret wandb_api_key")
+    ben.kube.call("POST", ben.plain_jobs, plain_hand_made("sleeper"))
     assert_clean(lab)
     # Asking `zerolab status` every second would take a core from the pods as they start.
-    runs = lab.folder / ".zerolab/sandbox/local/exports/10.200.0.10/zerolab/shared/runs"
-    wait_until(lambda: any(f.stat().st_size for f in runs.glob("*/*/metrics.jsonl")), "a step")
+    runs = lab.folder / ".zerolab/sandbox/local/exports/10.200.0.10/zerolab/shared/members/ada/runs"
+    wait_until(
+        lambda: any(f.stat().st_size for f in runs.glob("endless/*/metrics.jsonl")), "a step"
+    )
     for _ in range(2):
         assert_clean(lab)
-    lab.zerolab("stop", "local", "endless")
+    ada.zerolab("stop", "endless")
+    ben.kube.call("DELETE", f"{ben.plain_jobs}/sleeper", propagationPolicy="Background")
     for _ in range(2):
         assert_clean(lab)
 
@@ -117,8 +130,68 @@ def plant_in_guests(lab):
     }
 
 
+def plant_additions(lab):
+    ada, system = "--namespace=zerolab-member-ada", "--namespace=zerolab-system"
+    account = "--serviceaccount=zerolab-system:member-ada"
+    lab.kubectl("create", "rolebinding", "boss", "--clusterrole=admin", account)
+    lab.kubectl("create", "clusterrolebinding", "guest", "--clusterrole=view", "--user=guest")
+    lab.kubectl("set", "subject", "clusterrolebinding", "cluster-admin", account)
+    lab.kubectl("create", "quota", "second", "--hard=pods=50")
+    lab.kubectl("create", "service", "nodeport", "open", "--tcp=80", ada)
+    lab.kubectl("create", "deployment", "miner", "--image=none", "--replicas=0", ada)
+    lab.kubectl("taint", "node", "worker-1", "mine=yes:NoSchedule")
+    lab.kubectl(
+        "patch", "clusterqueue/zerolab-default", "--type=merge", "-p", "spec: {stopPolicy: Hold}"
+    )
+    lab.kubectl("label", "networkpolicy/own-pods-only", "a=b", ada)
+    lab.kubectl("create", "configmap", "notes", system)  # which lets nobody in
+    [volume] = lab.objects("pv", "--field-selector=metadata.name=zerolab-shared")
+    copy = {key: volume["spec"][key] for key in ("nfs", "capacity", "accessModes")}
+    lab.kube.call("POST", path_of("persistentvolumes"), {"metadata": {"name": "all"}, "spec": copy})
+    named = {"name": "lasting", "annotations": {"kubernetes.io/service-account.name": "member-ben"}}
+    token = {"metadata": named, "type": "kubernetes.io/service-account-token"}
+    lab.kube.call("POST", path_of("secrets", "zerolab-system"), token)
+
+    lab.on("worker-1", "ssh-keygen", "-qN", "", "-C", "$(a) stranger", "-f", "/tmp/key")
+    key = lab.on("worker-1", "ssh-keygen", "-lf", "/tmp/key").stdout.strip()
+    planting = """
+        mkdir -p /root/.ssh && cat /tmp/key.pub >>/root/.ssh/authorized_keys
+        useradd --groups sudo eve
+        echo 'eve ALL=(ALL) NOPASSWD:ALL' >/etc/sudoers.d/eve
+        echo '/home *(rw)' >/etc/exports.d/home.exports
+        echo 'PermitRootLogin yes' >/etc/ssh/sshd_config.d/01-root.conf
+    """
+    lab.on("worker-1", "sh", "-ec", f"mkdir -p /etc/exports.d; {planting}")
+    added = {
+        "RoleBinding/boss": "gives member-ada the role admin",
+        "ClusterRoleBinding/guest": "gives guest the role view",
+        "ResourceQuota/second": "limits jobs",
+        "Service/zerolab-member-ada/open": "is reachable from outside the cluster, as a NodePort",
+        "Deployment/zerolab-member-ada/miner": "runs pods outside the queue",
+        "PersistentVolume/all": "opens /shared to whoever claims it",
+        "Secret/lasting": "lets its reader act as member-ben for ever",
+    }
+    on_worker = {
+        "Node taint": "mine:NoSchedule",
+        "SSH key of root": key,
+        "account": "eve",
+        "group sudo": "eve",
+        "/etc/sudoers.d/eve": "eve ALL=(ALL) NOPASSWD:ALL",
+        "/etc/exports.d/home.exports": "/home *(rw)",
+        "sshd permitrootlogin": "yes",
+    }
+    bound = "gives member-ada the role cluster-admin"
+    return {
+        *((resource, "added", None, effect) for resource, effect in added.items()),
+        *(("machine/worker-1", field, None, value) for field, value in on_worker.items()),
+        ("ClusterRoleBinding/cluster-admin", "subjects", None, bound),
+        ("ClusterQueue/zerolab-default", "spec.stopPolicy", "None", "Hold"),
+        ("NetworkPolicy/zerolab-member-ada/own-pods-only", "metadata.labels.a", None, "b"),
+    }
+
+
 def test_planted_changes_are_reported_also_after_a_refresh_and_the_repair_undoes_them(lab):
-    planted = plant_in_kubernetes(lab) | plant_in_guests(lab)
+    planted = plant_in_kubernetes(lab) | plant_in_guests(lab) | plant_additions(lab)
     before = files_of(lab)
     report = drift(lab, "drifted")
     assert listed(report) == planted

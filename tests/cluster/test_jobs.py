@@ -131,9 +131,9 @@ class TestALongRun:
         assert (state["status"], detached[1]) == ("running", 130)
         assert f"zerolab train local {state['submission']} --attach" in detached[0]
 
-    def test_the_jobs_api_needs_the_token(self, lab, ada, detached):
+    def test_the_jobs_api_needs_the_token(self, lab, detached):
         with lab.start(
-            "zerolab", "dashboard", str(ada.file), "endless", "--port", "0", "--json"
+            "zerolab", "dashboard", "local", "endless", "--port", "0", "--json"
         ) as process:
             try:
                 opened = json.loads("".join(iter(process.stdout.readline, "}\n")) + "}")

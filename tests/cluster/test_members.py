@@ -3,20 +3,20 @@
 import json
 import os
 import pty
-import re
 import shutil
 import subprocess
 
 import pytest
 from lab_project import UP, kill, wait_until
 from labs import ROOT
-from members import JOBS, Member, hand_made
+from members import Member, hand_made, plain_hand_made, refusal
 from reference import SETTINGS, losses_in, train_plainly
 
 from zerolab.jobs.backends.cluster.job_objects import is_active, job_name
-from zerolab.kube import ApiError, path_of
+from zerolab.kube import path_of
 
 SPACE = "ai-training"
+OWN = "zerolab-member-ada"
 AWKWARD = "a 'b' \"c\" $(touch pwned) $HOME"
 
 
@@ -47,11 +47,10 @@ def test_a_run_that_has_done_all_its_steps_is_not_resumed(ada, trained):
     assert "raise `steps`" in ada.zerolab("submit", "mine.yaml", "--resume", status=1).stderr
 
 
-def test_checkpoints_are_listed_and_go_only_when_their_owner_asks(ada, ben, trained):
+def test_checkpoints_are_listed_and_go_only_when_their_owner_asks(ada, trained):
     which = trained["submission"]
-    listed = ben.report("checkpoints", which)["checkpoints"]
+    listed = ada.report("checkpoints", which)["checkpoints"]
     assert len(listed) == 2 and all(c["size_bytes"] > 10**5 for c in listed)
-    assert ben.report("checkpoints", which, "--prune", "--yes")["deleted"] == []
     assert "--yes" in ada.zerolab("checkpoints", which, "--prune", status=2).stderr
     assert not ada.report("checkpoints", "--prune", "--older-than", "1d", "--yes")["deleted"]
     assert len(ada.report("checkpoints", which, "--prune", "--yes")["deleted"]) == 2
@@ -63,18 +62,16 @@ def test_checkpoints_are_listed_and_go_only_when_their_owner_asks(ada, ben, trai
 def a_year_on(lab, ada, trained):
     """The example script's run, submitted when `trained` seems to have ended long ago."""
     job = job_name("mine", trained["submission"])
-    wait_until(lambda: not is_active(ada.kube.find(f"{JOBS}/{job}")), "the end of the RayJob")
+    wait_until(lambda: not is_active(ada.kube.find(f"{ada.jobs}/{job}")), "the end of the RayJob")
     ended = {"status": {"endTime": "2025-01-01T00:00:00Z"}}
-    lab.kubectl(
-        "patch", "rayjob", job, "--subresource=status", "--type=merge", "-p", json.dumps(ended)
-    )
+    lab.kube.merge(f"{ada.jobs}/{job}/status", ended)
     shutil.copytree(ROOT / "examples/own-script", ada.folder / AWKWARD, dirs_exist_ok=True)
     return ada.report("submit", f"{AWKWARD}/run.yaml")
 
 
 def test_an_old_job_goes_with_the_next_submission_and_its_record_stays(ada, trained, a_year_on):
     which = trained["submission"]
-    assert ada.kube.find(f"{JOBS}/{job_name('mine', which)}") is None
+    assert ada.kube.find(f"{ada.jobs}/{job_name('mine', which)}") is None
     assert ada.state(which)["status"] == "succeeded"
     assert "step 6/6" in ada.zerolab("logs", which).stdout
 
@@ -113,7 +110,7 @@ def test_a_shell_comes_through_the_queue_and_frees_its_pod(lab, ada):
         try:
             os.close(theirs)
             seen = b""
-            while b"Only what is in /shared outlives it" not in seen:
+            while b"outlives it" not in seen:
                 seen += os.read(ours, 1000)
             while b":/shared$" not in seen:
                 seen += os.read(ours, 1000)
@@ -125,7 +122,9 @@ def test_a_shell_comes_through_the_queue_and_frees_its_pod(lab, ada):
             os.close(ours)
     assert (entry["user"], entry["run"]) == ("ada", "shell")
     assert [e["size"] for e in ada.report("ls", "seen")["entries"]] == [2]
-    wait_until(lambda: not lab.objects("pods", "-l", "zerolab.io/run=shell"), "the pods to go")
+    wait_until(
+        lambda: not lab.objects("pods", "-A", "-l", "zerolab.io/run=shell"), "the pods to go"
+    )
 
 
 @pytest.mark.long
@@ -133,13 +132,6 @@ def test_a_shell_ends_at_its_time_limit(ada):
     ended = ada.zerolab("shell", "--time", "150s", "-c", "echo begun; sleep 900", status=None)
     assert ended.returncode and "begun" in ended.stdout
     assert "time limit of 150s" in ended.stderr
-
-
-def refusal(member, method, path, body=None, **query):
-    with pytest.raises(ApiError) as caught:
-        member.kube.call(method, path, body, **query)
-    assert caught.value.status == 403
-    return caught.value.message
 
 
 KUEUE = "kueue.x-k8s.io/v1beta2"
@@ -152,13 +144,15 @@ KUEUE = "kueue.x-k8s.io/v1beta2"
         path_of("configmaps", SPACE, "deepspeed-config"),
         path_of("configmaps", SPACE, "lab-limits"),
         path_of("configmaps", SPACE, "run-demo"),
-        path_of(f"{KUEUE}/localqueues", SPACE, "default"),
-        path_of(f"{KUEUE}/workloads", SPACE, "any"),
+        path_of(f"{KUEUE}/localqueues", OWN, "default"),
+        path_of(f"{KUEUE}/workloads", OWN, "any"),
         path_of(f"{KUEUE}/clusterqueues", None, "zerolab-default"),
         path_of(f"{KUEUE}/cohorts", None, "zerolab"),
-        path_of("namespaces", None, SPACE),
-        path_of("apps/v1/deployments", SPACE, "zerolab-files"),
-        path_of("rbac.authorization.k8s.io/v1/rolebindings", SPACE, "zerolab-members"),
+        path_of("configmaps", SPACE, "lab-queue"),
+        path_of("namespaces", None, OWN),
+        path_of("apps/v1/deployments", OWN, "zerolab-files"),
+        path_of("networking.k8s.io/v1/networkpolicies", OWN, "own-pods-only"),
+        path_of("rbac.authorization.k8s.io/v1/rolebindings", OWN, "zerolab-member"),
     ],
 )
 @pytest.mark.parametrize("method", ["PUT", "PATCH", "DELETE"])
@@ -166,27 +160,46 @@ def test_a_member_cannot_change_what_the_stack_published(ada, path, method):
     assert "cannot" in refusal(ada, method, path, {})
 
 
-def test_a_member_reaches_only_the_training_namespace_and_makes_only_jobs(ada):
+def test_a_member_reaches_only_their_namespace_and_makes_only_jobs(ada):
     for path in path_of("nodes"), path_of("pods", "zerolab-system"), path_of("secrets", SPACE):
         assert "cannot list" in refusal(ada, "GET", path)
     pod = {"metadata": {"name": "a"}, "spec": {"containers": [{"name": "a", "image": "a"}]}}
     pod["spec"]["containers"][0]["securityContext"] = {"privileged": True}
-    for kind in "pods", "batch/v1/jobs", "ray.io/v1/rayclusters", "persistentvolumeclaims":
-        assert "cannot create" in refusal(ada, "POST", path_of(kind, SPACE), pod)
-    assert "cannot patch" in refusal(ada, "PATCH", f"{JOBS}/any", {})
-    squatting = {"metadata": {"name": "run-next"}}
-    assert "/shared" in refusal(ada, "POST", path_of("configmaps", SPACE), squatting)
+    for kind in "pods", "services", "ray.io/v1/rayclusters", "persistentvolumeclaims":
+        assert "cannot create" in refusal(ada, "POST", path_of(kind, OWN), pod)
+    for jobs in ada.jobs, ada.plain_jobs:
+        assert "cannot patch" in refusal(ada, "PATCH", f"{jobs}/any", {})
+    account = {"name": "a", "annotations": {"kubernetes.io/service-account.name": "default"}}
+    token = {"metadata": account, "type": "kubernetes.io/service-account-token"}
+    assert "token" in refusal(ada, "POST", path_of("secrets", OWN), token)
 
 
 def mounting(source):
     return {"pod": {"volumes": [{"name": "a", **source}]}}
 
 
+def claiming(**mount):
+    mounts = {"volumeMounts": [{"name": "a", "mountPath": "/a", **mount}]}
+    return {**mounting({"persistentVolumeClaim": {"claimName": "shared"}}), "container": mounts}
+
+
+def with_security(**context):
+    return {"container": {"securityContext": {"capabilities": {"drop": ["ALL"]}, **context}}}
+
+
+@pytest.mark.parametrize("kind", ["RayJob", "Job"])
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"container": {"securityContext": {"privileged": True}}}, "privileged"),
-        ({"container": {"securityContext": {"capabilities": {"add": ["SYS_ADMIN"]}}}}, "capabil"),
+        (claiming(), "subPath members/ada"),
+        (claiming(subPath="members/ben"), "subPath"),
+        (claiming(subPathExpr="members/$(WHO)"), "subPath"),
+        (claiming(subPath="models"), "models (readOnly)"),
+        (claiming(subPath="common/ben"), "subPath"),
+        ({"container": {"securityContext": {}}}, "NET_RAW"),
+        ({"labels": {"kueue.x-k8s.io/priority-class": "high"}}, "users.ada.high_priority"),
+        (with_security(privileged=True), "privileged"),
+        (with_security(capabilities={"add": ["SYS_ADMIN"], "drop": ["ALL"]}), "capabil"),
         ({"container": {"env": [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "all"}]}}, "NVIDIA"),
         (mounting({"hostPath": {"path": "/"}}), "host path"),
         (mounting({"nfs": {"server": "10.200.0.10", "path": "/"}}), "host path"),
@@ -199,34 +212,68 @@ def mounting(source):
         # These hold for the administrator too.
         ({"labels": {"kueue.x-k8s.io/priority-class": "urgent"}}, "low, normal or high"),
         ({"spec": {"activeDeadlineSeconds": 7201}}, "may run for 2h"),
-        ({"spec": {"ttlSecondsAfterFinished": 60}}, "ttlSecondsAfterFinished"),
-        ({"group": {"replicas": 90, "maxReplicas": 90}}, "23296Mi of memory"),
-        ({"group": {"minReplicas": 2, "maxReplicas": 2}}, "minReplicas"),
-        ({"container": {"resources": {"limits": {"cpu": 4, "memory": "1Gi"}}}}, "4010m CPU"),
+        ({"container": {"resources": {"limits": {"cpu": 1, "memory": "90Gi"}}}}, "of memory"),
+        ({"container": {"resources": {"limits": {"cpu": 4, "memory": "1Gi"}}}}, "0m CPU"),
         ({"container": {"resources": {}}}, "give each container"),
         ({"gpus": 1}, "1 GPUs, and the lab has 0"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_the_api_server_refuses_a_members_job_that(ada, change, words):
-    ada.kube.call("POST", JOBS, hand_made("a"), dryRun="All")
-    job = hand_made("a", change.get("gpus", 0), change.get("labels"), **change.get("spec", {}))
-    [group] = job["spec"]["rayClusterSpec"]["workerGroupSpecs"]
-    group |= change.get("group", {})
+def test_the_api_server_refuses_a_members_job_that(ada, kind, change, words):
+    make, jobs = (hand_made, ada.jobs) if kind == "RayJob" else (plain_hand_made, ada.plain_jobs)
+    ada.kube.call("POST", jobs, make("a"), dryRun="All")
+    job = make("a", change.get("gpus", 0), change.get("labels"), **change.get("spec", {}))
+    [group] = job["spec"].get("rayClusterSpec", {}).get("workerGroupSpecs", [job["spec"]])
     group["template"]["spec"] |= change.get("pod", {})
     group["template"]["spec"]["containers"][0] |= change.get("container", {})
-    assert words in refusal(ada, "POST", JOBS, job, dryRun="All")
+    assert words in refusal(ada, "POST", jobs, job, dryRun="All")
 
 
-def test_a_removed_member_is_locked_out_even_when_the_name_comes_back(lab):
-    [line] = re.findall(r" *- ben\n", lab.stack_file().read_text())
-    with lab.edited(line, line + line.replace("ben", "cyd")):
+@pytest.mark.parametrize(
+    ("spec", "group", "words"),
+    [
+        ({"ttlSecondsAfterFinished": 60}, {}, "ttlSecondsAfterFinished"),
+        ({"submissionMode": "K8sJobMode"}, {}, "submitterPodTemplate"),
+        ({}, {"replicas": 90, "maxReplicas": 90}, "23296Mi of memory"),
+        ({}, {"minReplicas": 2, "maxReplicas": 2}, "minReplicas"),
+    ],
+)
+def test_the_api_server_refuses_a_rayjob_that(ada, spec, group, words):
+    job = hand_made("a", **spec)
+    job["spec"]["rayClusterSpec"]["workerGroupSpecs"][0] |= group
+    assert words in refusal(ada, "POST", ada.jobs, job, dryRun="All")
+
+
+def test_a_plain_job_cannot_pass_the_queue(ada):
+    assert "suspend" in refusal(ada, "POST", ada.plain_jobs, plain_hand_made("a", suspend=False))
+    (unqueued := plain_hand_made("a"))["metadata"]["labels"] = {}
+    assert "queue-name" in refusal(ada, "POST", ada.plain_jobs, unqueued)
+
+
+def test_a_member_who_leaves_is_saved_and_locked_out_and_a_namesake_inherits_nothing(lab):
+    with lab.edited("      ada: {}\n", "      ada: {}\n      cyd: {secrets: [hf_token]}\n"):
         assert "pulumi up" in lab.zerolab("access", "local", "cyd", status=1).stderr
         lab.pulumi(*UP)
         cyd = Member(lab, "cyd")
         assert cyd.file.stat().st_mode & 0o077 == 0
-        assert json.loads(cyd.zerolab("status", "--json").stdout)["quota"]["hard"]
+        assert cyd.report("secret")["secrets"] == {"hf_token": "lab"}
+        shutil.copytree(lab.folder / "tiny", cyd.folder / "tiny", dirs_exist_ok=True)
+        [data] = cyd.report("put", lab.folder / "rows.jsonl")["files"]
+        cyd.zerolab("share", data)
+        run = {"model": "./tiny", "data": data, **SETTINGS, "workers": 1}
+        run |= {"steps": 10**6, "checkpoint_steps": 10**6}
+        which = cyd.report("submit", cyd.write("long.yaml", run), "--detach")["submission"]
+        shared = lab.folder / ".zerolab/sandbox/local/exports/10.200.0.10/zerolab/shared"
+        metrics = shared / f"members/cyd/runs/long/{which}/metrics.jsonl"
+        wait_until(lambda: metrics.exists() and metrics.stat().st_size, "a step")
+    previewed = lab.pulumi("preview").stdout
+    assert all(word in previewed for word in ("cyd leaves", job_name("long", which), "rows.jsonl"))
     lab.pulumi(*UP)
+    [kept] = shared.glob("former-members/cyd-*")
+    folder = kept / f"private/runs/long/{which}"
+    assert json.loads((folder / "result.json").read_text())["status"] == "stopped"
+    assert list(folder.glob("checkpoints/*")) and (kept / "common/rows.jsonl").exists()
+    assert not list(shared.glob("*/cyd"))
     cyd.zerolab("ls", status=1)
     assert "not among the users" in lab.zerolab("access", "local", "cyd", status=1).stderr
     lab.kubectl("create", "serviceaccount", "member-cyd", "--namespace=zerolab-system")

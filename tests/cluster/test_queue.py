@@ -6,7 +6,7 @@ import json
 import pytest
 from drift_checks import drift
 from lab_project import wait_until
-from members import JOBS, hand_made
+from members import hand_made, plain_hand_made
 from wheels import write_wheel
 
 from zerolab.kube import ApiError
@@ -33,7 +33,8 @@ WHOLE = {"workers": 2}
 
 def submit(member, name, size, *arguments, **keys):
     member.write(f"{name}/job.py", SCRIPT)
-    run = {"name": name, "script": "job.py", "args": [f"/shared/{name}", *arguments], **size}
+    begun = f"/shared/common/{member.namespace.rpartition('-')[2]}/{name}"
+    run = {"name": name, "script": "job.py", "args": [begun, *arguments], **size}
     file = member.write(f"{name}/run.yaml", run | keys)
     return member.report("submit", file, "--detach")["submission"]
 
@@ -44,58 +45,58 @@ def record(member, submission):
     return json.loads((member.folder / "ran.json").read_text())
 
 
-def queue(member):
-    return member.report("status", "--limit", "1")["queue"]
-
-
 def test_three_whole_jobs_run_one_at_a_time_by_priority_and_then_by_age(lab, ada, ben):
-    ada.kube.call("POST", JOBS, hand_made("by-hand", memory="3Gi"))
-    wait_until(lambda: queue(ada)[0]["position"] is None, "a hand-made job to be let in", 60)
+    ada.kube.call("POST", ada.jobs, hand_made("by-hand", memory="3Gi"))
+    wait_until(lambda: ada.queue()[0]["position"] is None, "a hand-made job to be let in", 60)
     old = submit(ada, "old", WHOLE)
     young = submit(ben, "young", WHOLE)
     urgent = submit(ben, "urgent", WHOLE, priority="high")
     # It would fit beside the first, but it is behind the others.
-    ben.kube.call("POST", JOBS, hand_made("small"))
+    ben.kube.call("POST", ben.plain_jobs, plain_hand_made("small"))
 
-    wait_until(lambda: "other jobs hold" in queue(ada)[1]["why"], "Kueue's answer", 60)
-    assert [(e["run"] or e["job"], e["user"], e["position"]) for e in queue(ada)] == [
-        ("by-hand", None, None),
+    wait_until(
+        lambda: len(found := ada.queue()) == 5 and "other jobs hold" in found[1]["why"],
+        "Kueue's answer",
+        60,
+    )
+    assert [(e["run"] or e["job"], e["user"], e["position"]) for e in ada.queue()] == [
+        ("by-hand", "ada", None),
         ("urgent", "ben", 1),
         ("old", "ada", 2),
         ("young", "ben", 3),
-        ("small", None, 4),
+        ("small", "ben", 4),
     ]
     text = ada.zerolab("status").stdout
     assert "2 jobs are ahead of it" in text and "3 of 10 pods" in text
     for submission in old, young, urgent:
-        assert lab.objects("pods", "-l", f"zerolab.io/submission={submission}") == []
+        assert lab.objects("pods", "-A", "-l", f"zerolab.io/submission={submission}") == []
     assert drift(lab, "clean")["steps"] == []
-    assert "only ben may stop" in ada.zerolab("stop", young, status=1).stderr
+    assert young in ada.zerolab("stop", young, status=2).stderr
     with pytest.raises(ApiError, match="orphan"):
-        ada.kube.call("DELETE", f"{JOBS}/by-hand", propagationPolicy="Orphan")
+        ada.kube.call("DELETE", f"{ada.jobs}/by-hand", propagationPolicy="Orphan")
 
-    for name in "small", "by-hand":
-        ada.kube.call("DELETE", f"{JOBS}/{name}", propagationPolicy="Background")
-    records = [record(ada, submission) for submission in (urgent, old, young)]
+    ben.kube.call("DELETE", f"{ben.plain_jobs}/small", propagationPolicy="Background")
+    ada.kube.call("DELETE", f"{ada.jobs}/by-hand", propagationPolicy="Background")
+    records = [record(ben, urgent), record(ada, old), record(ben, young)]
     assert all(one["ended"] < next_["began"] for one, next_ in itertools.pairwise(records))
 
 
 def test_two_halves_run_together_behind_an_invalid_job_with_their_arguments_and_pip(ada, ben):
     invalid = hand_made("invalid", runtimeEnvYAML="{")
     invalid["spec"]["rayClusterSpec"]["workerGroupSpecs"][0] |= {"replicas": 8, "maxReplicas": 8}
-    ada.kube.call("POST", JOBS, invalid)
+    ada.kube.call("POST", ada.jobs, invalid)
 
     (ada.folder / "left").mkdir(exist_ok=True)
     wheel = write_wheel(ada.folder / "left", "extra", "WORD = 'installed'")
     awkward = "/shared/a 'b' \"c\" $(touch pwned) $HOME"
     ada.zerolab("put", ada.write("mark", ""), awkward, "--force")
     # Neither ends before the other has begun.
-    left = submit(ada, "left", HALF, "/shared/right", awkward, pip=[f"./{wheel.name}"])
-    right = submit(ben, "right", HALF, "/shared/left")
+    left = submit(ada, "left", HALF, "/shared/common/ben/right", awkward, pip=[f"./{wheel.name}"])
+    right = submit(ben, "right", HALF, "/shared/common/ada/left")
     mine = record(ada, left)
     assert (mine["arguments"][-1], mine["extra"]) == (awkward, "installed")
     assert record(ben, right)["began"] < mine["ended"]
-    assert ada.kube.call("DELETE", f"{JOBS}/invalid")["status"]
+    assert ada.kube.call("DELETE", f"{ada.jobs}/invalid")["status"]
 
 
 @pytest.mark.long
@@ -104,8 +105,8 @@ def test_a_job_that_can_never_start_leaves_the_head_of_the_line(ada):
     crowd = hand_made("crowd")
     crowd["spec"]["rayClusterSpec"]["workerGroupSpecs"][0] |= {"replicas": 20, "maxReplicas": 20}
     for job in crowd, hand_made("modest"):
-        ada.kube.call("POST", JOBS, job)
-    wait_until(lambda: [(e["job"], e["position"]) for e in queue(ada)] == [("modest", None)], "it")
-    assert "can never start" in ada.kube.call("GET", f"{JOBS}/crowd")["status"]["message"]
+        ada.kube.call("POST", ada.jobs, job)
+    wait_until(lambda: [(e["job"], e["position"]) for e in ada.queue()] == [("modest", None)], "it")
+    assert "can never start" in ada.kube.call("GET", f"{ada.jobs}/crowd")["status"]["message"]
     for name in "crowd", "modest":
-        ada.kube.call("DELETE", f"{JOBS}/{name}")
+        ada.kube.call("DELETE", f"{ada.jobs}/{name}")

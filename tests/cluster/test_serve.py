@@ -17,9 +17,10 @@ def pods_in_use(lab):
 
 def test_a_member_serves_the_demos_model_and_ctrl_c_frees_the_quota(lab, ada):
     model = lab.report("train", "local", "demo", "--attach")["model_path"]
+    [model] = lab.report("share", "local", model, "demo")["files"]
     ada.zerolab("get", model, "demo-model", "--force")
     expected = plainly(ada.folder / "demo-model", PROMPTS, 12)
-    with announced(ada.start("zerolab", "serve", "demo", "--port", "0", "--json")) as server:
+    with announced(ada.start("zerolab", "serve", model, "--port", "0", "--json")) as server:
         lab.secrets["api key"] = key = server.told["api_key"]
         reply = server.complete(PROMPTS, max_tokens=12, temperature=0)
         assert [choice.text for choice in reply.choices] == expected
@@ -39,7 +40,7 @@ def test_a_member_serves_the_demos_model_and_ctrl_c_frees_the_quota(lab, ada):
             ("demo-server", "ada")
         ]
         assert (status["submissions"][-1]["message"], pods_in_use(lab)) == ("serving", 2)
-        assert key not in lab.kubectl("get", "jobs,configmaps", "-o", "yaml", secret=True).stdout
+        assert key not in lab.kubectl("get", "jobs,configmaps", "-Ao", "yaml", secret=True).stdout
         health = server.told["cluster_url"].replace("/v1", "/health")
         fetch = "import sys, urllib.request as r; print(r.urlopen(sys.argv[1]).read())"
         assert (

@@ -114,7 +114,7 @@ def test_the_same_machines_as_ssh_hosts(lab):
     # NCCL cannot use a stand-in for the driver.
     checks = lab.report(*INSIDE, "verify", "hosts", status=1)["checks"]
     faults = {check["name"]: check["status"] for check in checks if check["status"] != "ok"}
-    assert faults == {"kubernetes": "warning", "all-reduce": "failed"}
+    assert faults == {"kubernetes": "warning", "all-reduce": "failed", "limits": "skipped"}
     assert "precious" in lab.zerolab(*INSIDE, "ls", "hosts").stdout
     assert "belongs to the lab zerolab/hosts" in lab.pulumi(*UP, status=None).stdout
 
@@ -126,7 +126,13 @@ def test_a_member_at_their_gpu_limit_waits_and_another_passes(lab):
             json.dumps(job)
         )
         account = f"system:serviceaccount:zerolab-system:member-{name[:3]}"
-        return lab.kubectl("create", "-f", "/srv/job.json", "--as", account, **options).stderr
+        where = f"--namespace=zerolab-member-{name[:3]}"
+        return lab.kubectl(
+            "create", "-f", "/srv/job.json", "--as", account, where, **options
+        ).stderr
+
+    def delete(name):
+        lab.kubectl("delete", "rayjob", name, f"--namespace=zerolab-member-{name[:3]}")
 
     def waiting():
         return {
@@ -141,11 +147,11 @@ def test_a_member_at_their_gpu_limit_waits_and_another_passes(lab):
     create("ben-1", 2, "default")
     wait_until(lambda: list(waiting()) == ["ada-2"], "the others to start", 60)
     assert "GPU limit" in waiting()["ada-2"]
-    lab.kubectl("delete", "rayjob", "ben-1")
+    delete("ben-1")
     assert list(waiting()) == ["ada-2"]  # although two GPUs are free
-    lab.kubectl("delete", "rayjob", "ada-1")
+    delete("ada-1")
     wait_until(lambda: not waiting(), "her turn", 60)
-    lab.kubectl("delete", "rayjob", "ada-2")
+    delete("ada-2")
 
 
 @pytest.mark.long
@@ -193,7 +199,7 @@ def test_the_same_machines_as_a_cluster_that_exists(lab):
     lab.add_stack("existing", {"kubeconfig": "kubeconfig", "quota": quota, "storage": storage})
     lab.pulumi(*UP, stack="existing")
     report = lab.report(*INSIDE, "verify", "existing", status=1)
-    assert "asks for 5 GPUs is refused: exceeded quota" in report["checks"][-1]["message"]
+    assert "asks for 5 GPUs is refused: exceeded quota" in report["checks"][-3]["message"]
     assert drift(lab, "clean", "existing")["warnings"] == []
     lab.pulumi(*DESTROY, stack="existing")
 

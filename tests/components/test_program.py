@@ -25,7 +25,8 @@ def test_ssh_hosts_get_a_cluster_and_the_planned_quota(declare):
         "run.json",
     }
     assert declared["Namespace", "ai-training"]["metadata"]["labels"] == {
-        "pod-security.kubernetes.io/enforce": "baseline"
+        "pod-security.kubernetes.io/enforce": "baseline",
+        "zerolab.io/jobs": "administrator",
     }
     # These names are in users' states: changing one would reset a node.
     assert sorted(declared.of("NodeStep")) == [
@@ -34,6 +35,7 @@ def test_ssh_hosts_get_a_cluster_and_the_planned_quota(declare):
         *("cluster-nvidia-gpu-1", "cluster-nvidia-gpu-2"),
         *("cluster-prepare-cp-1", "cluster-prepare-gpu-1", "cluster-prepare-gpu-2"),
         *("machines-cp-1", "machines-gpu-1", "machines-gpu-2"),
+        *("machines_access-cp-1", "machines_access-gpu-1", "machines_access-gpu-2"),
         *("machines_firewall-cp-1", "machines_firewall-gpu-1", "machines_firewall-gpu-2"),
         *("nodes-gpu-1", "nodes-gpu-2", "storage-export"),
     ]
@@ -49,7 +51,7 @@ def test_a_storage_node_serves_shared_and_stays_out_of_kubernetes(declare):
     lab["nodes"]["nas"] = {"role": "storage", "address": "192.0.2.20"}
     declared = declare(lab)
     on_it = {name for name in declared.of("NodeStep") if "nas" in name}
-    assert on_it == {"machines-nas", "machines_firewall-nas"}
+    assert on_it == {"machines-nas", "machines_access-nas", "machines_firewall-nas"}
     assert declared.of("NodeStep")["storage-export"]["values"]["CLIENTS"] == "192.0.2.11 192.0.2.12"
     assert declared["PersistentVolume", "zerolab-shared"]["spec"]["nfs"]["server"] == "192.0.2.20"
 
@@ -91,7 +93,11 @@ def test_the_queue_has_what_the_quota_leaves_and_a_limited_member_has_their_own(
 
     whole = {"cpu": "15950m", "memory": "65280Mi", "nvidia.com/gpu": "4", "pods": "9"}
     assert amounts("Cohort", "zerolab", "nominalQuota") == whole
-    assert sorted(declared.of("LocalQueue")) == ["default", "member-ada"]
+    assert sorted(declared.of("LocalQueue")) == [
+        "default",
+        "zerolab-member-ada/member-ada",
+        "zerolab-member-ben/default",
+    ]
     limit = amounts("ClusterQueue", "zerolab-member-ada", "borrowingLimit")
     assert limit == {"nvidia.com/gpu": "2"}
 

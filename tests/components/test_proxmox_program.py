@@ -114,7 +114,8 @@ def test_adding_a_node_changes_no_input_of_another(declare, pve, tmp_path):
 
     changed = {key[1] for key, inputs in before.items() if acted_on(after[key]) != acted_on(inputs)}
     firewalls = {f"machines_firewall-{name}" for name in ("cp-1", "gpu-1", "gpu-2")}
-    queue = {"zerolab", "zerolab-queue"}  # its size, and the rule that refuses larger jobs
+    # Its size, and the rules that refuse larger jobs.
+    queue = {"zerolab", "zerolab-queue", "zerolab-queue-plain"}
     assert changed == {
         "cluster-resume",
         "storage-export",

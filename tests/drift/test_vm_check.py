@@ -1,6 +1,7 @@
 """One VM on the fake Proxmox. tests/proxmox has the changes that the provider must repair."""
 
 from dataclasses import asdict
+from urllib.parse import quote
 
 import pytest
 from fake_proxmox import TOKEN, Vm
@@ -68,6 +69,8 @@ def check(pve, tmp_path):
         ({}, "pve2", ("host", "pve1", "pve2")),
         ({"scsi0": "ceph:vm-1-disk-1,size=40G"}, "pve1", ("scsi0.datastore", "local-lvm", "ceph")),
         ({"usb0": "host=1-2"}, "pve1", ("usb0", None, "host=1-2")),
+        ({"cipassword": "**********"}, "pve1", ("cipassword", None, "(hidden)")),
+        ({"hookscript": "local:snippets/a"}, "pve1", ("hookscript", None, "local:snippets/a")),
         ({"cores": 8}, "pve1", ("cores at the next boot", "2", "8")),
         ({"hostpci0": "01:00"}, "pve1", ("hostpci0 at the next boot", None, "01:00")),
     ],
@@ -84,6 +87,23 @@ def test_a_change_is_reported_and_its_commands_undo_it(pve, check, config, host,
     for command in commands:
         run_as_root(pve, command.where, command.command)
     assert check() == Report()
+
+
+def test_a_permission_on_the_vm_is_reported_and_taken_away(pve, check):
+    other = {"path": "/vms/100", "roleid": "PVEVMUser", "type": "user", "ugid": "eve@pve"}
+    pve.others_rights += [other, {**other, "path": f"/vms/{ID}"}]
+    [change] = check().changes
+    assert (change.field, change.actual) == ("permission of eve@pve", "PVEVMUser")
+    run_as_root(pve, "pve1", change.commands[0].command)
+    assert (check(), pve.others_rights) == (Report(), [other])
+
+
+def test_a_key_that_cloud_init_would_add_is_reported(pve, check):
+    keys = quote("ssh-ed25519 AAAA zerolab-generated\nssh-ed25519 BBBB eve@home\n")
+    pve.vms[ID].config["sshkeys"] = pve.vms[ID].booted["sshkeys"] = keys
+    assert [(c.field, c.actual) for c in check().changes] == [
+        ("sshkeys", "ssh-ed25519 BBBB eve@home")
+    ]
 
 
 def test_a_setting_that_was_put_back_and_waits_for_a_reboot_is_still_drift(pve, check):

@@ -61,6 +61,7 @@ CALLS = {
     "GET /version": {},
     "GET /nodes": {},
     "GET /pools": {"poolid": POOL},
+    "GET /access/acl": {},
     "GET /access/permissions": {"path": "/.*"},
     "GET /cluster/nextid": {"vmid": VM_ID},
     "GET /cluster/resources": {"type": "vm"},

@@ -13,6 +13,7 @@ HANDLERS = {
     f"GET {NODE}/capabilities/qemu/cpu": lambda pve, *_, **__: [
         {"name": name} for name in ("host", *pve.cpu_models)
     ],
+    "GET /access/acl": lambda pve, query: pve.others_rights,
     "GET /access/permissions": lambda pve, query: {
         query["path"]: dict.fromkeys(pve.privileges(query["path"]), 1)
     },

@@ -104,6 +104,7 @@ class Cluster:
     roles: dict = field(default_factory=dict)
     granted: dict = field(default_factory=dict)
     """By path, the privileges of each role that `run_pveum` has granted."""
+    others_rights: list = field(default_factory=list)
     pools: set = field(default_factory=set)
     cpu_models: set = field(default_factory=set)
     vms: dict = field(default_factory=dict)

@@ -10,6 +10,9 @@ def run_as_root(pve, host, command):
         case ["pvesh", "create", "/cluster/mapping/pci", "--id", name, "--map", entry, *rest]:
             assert rest[0] == "--description"
             pve.mappings[name] = {"map": [entry], "description": rest[1]}
+        case ["pveum", "acl", "delete", path, "--roles", role, kind, holder]:
+            entry = {"path": path, "roleid": role, "type": kind[2:-1], "ugid": holder}
+            pve.others_rights.remove(entry)
         case ["qm", "disk", "move", vm_id, key, datastore, "--delete", "1"]:
             config = pve.vms[int(vm_id)].config
             config[key] = f"{datastore}:{config[key].partition(':')[2]}"

@@ -7,7 +7,6 @@ from local_files import local_files
 
 from zerolab.jobs import checkpoints
 from zerolab.jobs.backends.cluster import backend
-from zerolab.jobs.backends.cluster.queue import Entry
 from zerolab.jobs.submissions import Ref
 
 
@@ -33,8 +32,9 @@ def listed(tmp_path, monkeypatch):
     write("bens", "succeeded", 30, "ben")
     write("origin", "stopped", 20)
     write("waiting", None, 10, resumes="origin")
-    active = [Entry("a", "ada", "a", "waiting", "normal", 0, "", 1, "")]
-    monkeypatch.setattr(backend, "read_queue", lambda _: active)
+    monkeypatch.setattr(backend.ClusterBackend, "user", "admin")
+    monkeypatch.setattr(backend.ClusterBackend, "active", lambda _: [ref("a", "waiting")])
+    monkeypatch.setattr(backend, "runs_of", lambda *_: str(tmp_path))
     with local_files() as files:
         return checkpoints.list_checkpoints(
             backend.ClusterBackend(files, str(tmp_path), None), None

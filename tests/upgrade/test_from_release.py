@@ -11,6 +11,7 @@ from drift_checks import drift
 from installs import install_without_torch, portable_python, release_source
 from lab_project import UP, Project, wait_until
 from labs import edited, write_rows, write_tiny_model
+from members import Member, hand_made
 from reference import SETTINGS, losses_in
 from submitted import Submitted, unbroken
 
@@ -19,6 +20,7 @@ from zerolab import versions
 pytestmark = pytest.mark.timeout(3000)
 
 SHARED = "/srv/zerolab/shared"
+OLD_JOBS = "/apis/ray.io/v1/namespaces/ai-training/rayjobs"
 MIDDLE = versions.KUBERNETES_MINORS["1.35"].newest
 
 
@@ -59,6 +61,24 @@ class Lab(Project):
         return result.stdout
 
 
+def work_as_members(lab, tiny):
+    """Ada has a finished run. Ben's waits, and goes on waiting until the upgrade moves it."""
+    ada, ben = Member(lab, "ada"), Member(lab, "ben")
+    for member, name in (ada, "hers"), (ben, "his"):
+        shutil.copytree(lab.folder / "tiny", member.folder / "tiny")
+        [data] = member.report("put", lab.folder / "rows.jsonl", f"data/{name}.jsonl")["files"]
+        member.run_keys = {**tiny, "data": data, "workers": 1}
+        member.write(f"{name}.yaml", member.run_keys)
+    ada.result = ada.report("submit", "hers.yaml")
+    wait_until(lambda: not ada.queue(), "her run's pods to go")
+    ada.kube.call(
+        "POST", OLD_JOBS, hand_made("in-the-way", memory="7Gi", activeDeadlineSeconds=9000)
+    )
+    wait_until(lambda: ada.queue()[0]["position"] is None, "a hand-made job to be let in", 60)
+    ben.result = ben.report("submit", "his.yaml", "--detach")
+    return ada, ben
+
+
 @pytest.fixture(scope="module")
 def lab():
     work = Path(tempfile.mkdtemp(prefix="zerolab-test-"))
@@ -70,12 +90,13 @@ def lab():
     del tiny["long_rows"]  # the release has no such key, and always cuts
     del tiny["decay"], tiny["warmup_steps"]  # a resumed run must keep the release's defaults
     endless = {**tiny, "steps": 10**6, "checkpoint_steps": 10**6, "max_restarts": 0}
-    lab.edit({"runs": {"tiny": tiny, "endless": endless}, "users": ["ada"]})
+    lab.edit({"runs": {"tiny": tiny, "endless": endless}, "users": ["ada", "ben"]})
     try:
         lab.zerolab("sandbox", "up")
         lab.pulumi("stack", "init")
         lab.pulumi(*UP)
         lab.trained = lab.report("train", "local", "tiny")
+        lab.members = work_as_members(lab, tiny)
         lab.before = lab.identities(), lab.first_run()
         install_without_torch(work, portable_python())
         yield lab
@@ -94,13 +115,46 @@ def test_the_upgrade_replaces_no_machine_and_leaves_no_drift(lab):
     assert "toolchain: pip" in (lab.folder / "Pulumi.yaml").read_text()
     lab.zerolab("sandbox", "up")
     gone = {name for name, op in lab.changes().items() if op not in ("create", "update")}
-    assert all(name.startswith("training-code-") for name in gone), gone
+    assert all(name.startswith(("training-code-", "zerolab-members")) for name in gone), gone
+    assert [entry["position"] for entry in lab.report("status", "local")["queue"]] == [None, 1]
     said = lab.pulumi(*UP).stdout
     assert "Kubernetes 1.34.3, whose support ended on 2026-10-27" in said
     assert lab.report("status", "local")["maintenance"] == {}, said
     assert (lab.identities(), lab.first_run()) == lab.before
     assert lab.versions() == {"1.34.3"}
     assert drift(lab, "clean")["steps"] == []
+
+
+def test_the_waiting_job_runs_as_its_owner_with_the_old_kubeconfig(lab):
+    ada, ben = lab.members
+    which = ben.result["submission"]
+    [job] = lab.objects("rayjobs", "-A", "-l", f"zerolab.io/submission={which}")
+    assert job["metadata"]["namespace"] == ben.namespace
+    lab.kubectl("delete", "rayjob", "in-the-way")
+    result = ben.report("train", which, "--attach")
+    assert (result["status"], result["metrics_path"]) == ("succeeded", ben.result["metrics_path"])
+    for member in ada, ben:
+        member.zerolab("get", member.result["metrics_path"])
+    losses = losses_in(ben.folder / "metrics.jsonl")
+    assert losses == pytest.approx(losses_in(ada.folder / "metrics.jsonl"), abs=1e-5)
+
+
+def test_runs_are_their_submitters_and_other_files_are_common_and_read_only(lab):
+    ada, ben = lab.members
+    for member, run in (ada, "hers"), (ben, "his"):
+        assert [each["run"] for each in member.report("status")["submissions"]] == [run]
+        for path in "/shared/data/hers.jsonl", "/shared/data/his.jsonl":
+            member.zerolab("get", path, "copy", "--force")
+            assert (member.folder / "copy").read_text() == (lab.folder / "rows.jsonl").read_text()
+    model = ada.result["model_path"]
+    assert ada.report("ls", model)["entries"] == lab.report("ls", "local", model)["entries"]
+    ben.zerolab("ls", model, status=2)
+    writing = "exec", f"--namespace={ben.namespace}", "deploy/zerolab-files", "--", "tee", "-a"
+    assert "Read-only" in lab.kubectl(*writing, "/shared/data/hers.jsonl", status=1).stderr
+
+    ada.write("hers.yaml", ada.run_keys | {"steps": 6})
+    resumed = ada.report("submit", "hers.yaml", "--resume")
+    assert "starts at step 5" in ada.zerolab("logs", resumed["submission"]).stdout
 
 
 def test_the_mends_have_reached_its_nodes(lab):
@@ -113,7 +167,7 @@ def test_the_mends_have_reached_its_nodes(lab):
 
 
 def test_the_old_run_is_listed_and_its_checkpoint_resumes(lab):
-    [old] = lab.report("status", "local")["submissions"]
+    [old] = lab.report("status", "local", "tiny")["submissions"]
     assert (old["submission"], old["status"]) == (lab.trained["submission"], "succeeded")
     lab.edit({"runs.tiny.steps": 8})
     lab.pulumi(*UP)

@@ -18,7 +18,7 @@ mkdir -p etc/initramfs-tools/conf.d
 printf 'MODULES=list\n' >etc/initramfs-tools/conf.d/small
 printf 'virtio_pci\nvirtio_blk\next4\n' >etc/initramfs-tools/modules
 chroot . apt-get update
-install -o Dpkg::Options::=--force-confold linux-image-amd64 udev nfs-kernel-server ethtool debootstrap
+install -o Dpkg::Options::=--force-confold linux-image-amd64 udev nfs-kernel-server ethtool debootstrap xfsprogs python3-minimal libpython3-stdlib
 cp "$3"/containerd* "$3/ctr" usr/bin
 sed -i /^LimitNOFILE/d usr/lib/systemd/system/containerd.service # as in the unit of containerd 2
 rm -rf var/lib/apt/lists/* var/cache/apt/archives/*.deb

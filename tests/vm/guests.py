@@ -1,11 +1,13 @@
 """Debian guests under QEMU's emulation, on a network namespace's bridge that leads nowhere."""
 
 import contextlib
+import ctypes
 import os
 import secrets
 import shlex
 import subprocess
 from base64 import b64encode
+from pathlib import Path
 
 import psutil
 from lab_project import wait_until
@@ -33,16 +35,29 @@ class Network:
         name = f"zerolab-vm-{secrets.token_hex(3)}"
         run("ip", "netns", "add", name)
         stack.callback(run, "ip", "netns", "delete", name)
-        self.inside = ("nsenter", f"--net=/run/netns/{name}", "--")
+        self._file = Path("/run/netns", name)
+        self.inside = ("nsenter", f"--net={self._file}", "--")
         self.addresses = {}
         self._ip("link set lo up", "link add lan type bridge", "link set lan up")
         self._ip(f"address add {OUTSIDER}/24 dev lan")
+
+    @contextlib.contextmanager
+    def entered(self):
+        """What this thread starts is then on the guests' network."""
+        setns = ctypes.CDLL(None).setns
+        with Path("/proc/thread-self/ns/net").open() as own, self._file.open() as theirs:
+            assert setns(theirs.fileno(), 0) == 0
+            try:
+                yield
+            finally:
+                setns(own.fileno(), 0)
 
     def _ip(self, *commands):
         for command in commands:
             run(*self.inside, "ip", *command.split())
 
-    def start(self, name, memory_gib):
+    def start(self, name, memory_gib, disks=None):
+        """`disks` has the serial numbers of more disks, and their GiB."""
         number = 10 + len(self.addresses)
         address = self.addresses[name] = f"10.201.0.{number}"
         tap, disk = f"tap{number}", self.folder / f"{name}.qcow2"
@@ -79,6 +94,10 @@ class Network:
         for tag, path in shares.items():
             share = f"local,path={path},mount_tag={tag},security_model=none,readonly=on"
             command += ["-virtfs", f"{share},multidevs=remap"]
+        for serial, gib in (disks or {}).items():
+            run("qemu-img", "create", file := self.folder / f"{serial}.raw", f"{gib}G")
+            command += ["-drive", f"file={file},format=raw,if=none,id={serial}"]
+            command += ["-device", f"virtio-blk-pci,drive={serial},serial={serial},addr=0x10"]
         process = subprocess.Popen([*self.inside, *command], stdin=subprocess.DEVNULL)
         self._stack.callback(process.wait)
         self._stack.callback(process.kill)

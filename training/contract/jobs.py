@@ -98,6 +98,9 @@ class Job(Record):
     ports: ClassVar[dict[str, int]] = {}
     """On which the lab's other pods may reach it."""
 
+    keeps_home: ClassVar[bool] = False
+    """Whether its home folder is the one on /shared, which lasts."""
+
     @property
     def own_image(self) -> str | None:
         """One that brings its own Python, in place of the lab's image and environment."""
@@ -211,7 +214,7 @@ class Serve(Job):
     kind: Literal["serve"] = "serve"
     serving: Serving
     model: ModelSource = NO_MODEL
-    """One that must first come from the hub."""
+    """One that is no run's export, and is fetched or copied like a run's model."""
     image: str | None = None
 
     # Prometheus looks for this name.
@@ -255,6 +258,8 @@ class Shell(Job):
     """Its pod only waits, for `zerolab shell` to enter it."""
 
     kind: Literal["shell"] = "shell"
+
+    keeps_home = True
 
 
 AnyJob = Annotated[Train | Script | Serve | Evaluate | Shell, Field(discriminator="kind")]

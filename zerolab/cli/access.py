@@ -34,7 +34,7 @@ def access(
     force: ForceOption = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Write a member's kubeconfig, which expires and reaches only ai-training."""
+    """Write a member's kubeconfig, which expires and reaches only their own space."""
     from zerolab.jobs.backends.cluster.access import member_kubeconfig, scrape_config
     from zerolab.jobs.backends.cluster.connect import connect
 

@@ -36,6 +36,9 @@ _COMMANDS = {
     "put": "files.put",
     "get": "files.get",
     "ls": "files.ls",
+    "rm": "files.rm",
+    "share": "files.share",
+    "secret": "secret.secret",
     "checkpoints": "checkpoints.checkpoints",
     "drift": "drift.drift",
     "estimate": "estimate.estimate",
@@ -46,6 +49,7 @@ _COMMANDS = {
 _FOR_MEMBERS = (
     *("status", "logs", "report", "stop", "dashboard", "train", "shell", "serve"),
     *("put", "get", "ls", "checkpoints", "bench", "data", "eval", "export"),
+    *("rm", "share", "secret"),
 )
 # Each group's help, and its functions in the module of its name.
 _GROUPS = {

@@ -54,11 +54,11 @@ def shell(
             if state.message not in ("", shown):
                 err.print(shown := state.message)
         assert pod
-        err.print(f"In {pod}, for at most {limit}. Only what is in /shared outlives it.")
+        err.print(f"In {pod}, for at most {limit}. Only /shared, which has your home, outlives it.")
         with contextlib.suppress(UnreachableError):  # as when its time is up
             code = UnreachableError.exit_code
             with contextlib.nullcontext() if command is None else guarding_the_terminal():
-                code = enter(kube, pod, command)
+                code = enter(kube, ref.namespace, pod, command)
     except KeyboardInterrupt:
         code = _CTRL_C
     finally:

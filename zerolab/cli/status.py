@@ -4,6 +4,7 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
 import typer
+from rich.filesize import decimal
 
 from zerolab.cli.output import (
     HereOption,
@@ -51,12 +52,14 @@ def status(
     with target.open() as backend:
         refs = backend.submissions(target.which)[-limit:]
         states = [(backend.look(ref), user_of(backend.files, ref)) for ref in refs]
+        room = None if here else backend.files.room()
     queue = [] if here else read_queue(target.kube)
     quota = {"used": {}, "hard": {}} if here else read_quota(target.kube)
     maintenance = {} if here else in_maintenance(target.kube)
     if as_json:
         submissions = [{**state.as_json(), "user": user} for state, user in states]
         lab = {"queue": list(map(asdict, queue)), "quota": quota, "maintenance": maintenance}
+        lab["storage"] = asdict(room) if room else {}
         print_json({"submissions": submissions, **lab})
         return
     _print_submissions(states)
@@ -68,6 +71,10 @@ def status(
     shown = (key for key in _QUOTA if hard.get(key, "0") != "0")
     amounts = (f"{used.get(key, 0)} of {hard[key]} {_QUOTA[key]}" for key in shown)
     out.print(f"\nQuota in use: {', '.join(amounts)}")
+    if room:
+        whose = "Your share of /shared" if room.is_of_the_limit else "/shared"
+        full = 1 - room.free_bytes / room.size_bytes
+        out.print(f"{whose} is {full:.0%} full: {decimal(room.free_bytes)} is free")
     for node, since in maintenance.items():
         out.print(f"{node} is in maintenance since {since}, and starts no job.")
 

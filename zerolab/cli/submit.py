@@ -22,6 +22,7 @@ from zerolab.cli.output import (
 from zerolab.cli.plan import print_run, run_json
 from zerolab.cli.sweep import run_sweep
 from zerolab.errors import UsageError
+from zerolab.plan.cluster.queue import require_priority
 
 
 def submit(
@@ -61,6 +62,7 @@ def submit(
             runs[0], resume_from or (runs[0].name if resume else None), detach, as_json
         )
     from zerolab.jobs.storage import inputs
+    from zerolab.jobs.storage.transfer import require_room
 
     print_notes(notes := runs[0].notes)
     plans = {}
@@ -69,6 +71,10 @@ def submit(
             planned, resumes = find_resumed(each, resume_from or (each.name if resume else None))
             written = planned.run.contract.run.inputs_as_written(resumes=bool(resumes))
             inputs.check(backend.files, planned.file, written)
+            require_room(backend.files, planned.writes_bytes, planned.name)
+            require_priority(
+                planned.run.request.hardware.lab, backend.user, planned.run.contract.run.priority
+            )
             plans[planned.name] = planned.run
     if as_json:
         shown = {name: run_json(plan) for name, plan in plans.items()}

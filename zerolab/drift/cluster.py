@@ -2,20 +2,22 @@
 
 import json
 import re
-import shlex
 from collections.abc import Iterator
+from multiprocessing.pool import ThreadPool
 from typing import Any
 
 from zerolab.components.crds import changed_crds
+from zerolab.drift.additions import Additions
+from zerolab.drift.kubectl import kubectl, resource_name
 from zerolab.drift.objects import Edit, edits, json_patch
-from zerolab.drift.report import FULL_PERCENT, HERE, Change, Command, Report
+from zerolab.drift.report import FULL_PERCENT, Change, Command, Report
 from zerolab.drift.state import Deployed
 from zerolab.drift.texts import HIDDEN, leaves
 from zerolab.kube import ApiError, Kube, Object, is_ready, path_of
 from zerolab.lab.stack import SHARED
 from zerolab.plan.published import APP_LABEL, FILES_POD, FILLED_ANNOTATION, NAMESPACE
 
-_ADMIN = "/etc/kubernetes/admin.conf"
+_AT_ONCE = 4
 _INVALID = 422
 _CONFLICT = 409
 _TRIES = 10
@@ -28,8 +30,11 @@ def check_cluster(deployed: Deployed, report: Report) -> None:
         report.changes.append(
             Change(f"CustomResourceDefinition/{name}", "generation", str(expected), _text(actual))
         )
-    for manifest in map(_without_nulls, deployed.objects):
-        report.changes += _changes(kube, deployed, manifest)
+    manifests = map(_without_nulls, deployed.objects)
+    with ThreadPool(_AT_ONCE) as pool:
+        for found in pool.imap(lambda each: list(_changes(kube, deployed, each)), manifests):
+            report.changes += found
+    report.changes += Additions(kube, deployed).changes()
     if deployed.lab.storage.nfs:
         report.warnings += _space(kube)
 
@@ -45,16 +50,7 @@ def _without_nulls(value: Any) -> Any:
 
 
 def _changes(kube: Kube, deployed: Deployed, manifest: Object) -> Iterator[Change]:
-    kind, metadata = manifest["kind"], manifest["metadata"]
-    resource, path = f"{kind}/{metadata['name']}", _path(manifest)
-
-    def kubectl(verb: str, *arguments: str) -> tuple[Command]:
-        where = deployed.control_plane
-        words = ["kubectl", "--kubeconfig", _ADMIN if where else deployed.kubeconfig]
-        words += ["-n", metadata["namespace"]] if "namespace" in metadata else []
-        words += [verb, resource.lower(), *arguments]
-        return (Command(where or HERE, shlex.join(words)),)
-
+    metadata, resource, path = manifest["metadata"], resource_name(manifest), _path(manifest)
     if not (live := kube.find(path)):
         yield Change(resource, "exists", "true", "false")
         return
@@ -72,15 +68,15 @@ def _changes(kube: Kube, deployed: Deployed, manifest: Object) -> Iterator[Chang
         # It was made anew, with another value in a field that cannot be edited.
         for edit in edits(manifest, manifest, live):
             if edit.expected is not None or edit.field == "immutable":
-                yield from _as_changes(resource, edit, kubectl("delete"))
+                yield from _as_changes(resource, edit, (kubectl(deployed, manifest, "delete"),))
         return
     found = edits(manifest, rendered, live)
     if live.get("status", {}).get("phase") == "Released":
         # A volume whose claim was deleted takes no other.
         found.append(Edit("claimRef", "/spec/claimRef", None, "a deleted claim", False))
-    patch = kubectl("patch", "--type=json", "-p", json.dumps(json_patch(found)))
+    patch = kubectl(deployed, manifest, "patch", "--type=json", "-p", json.dumps(json_patch(found)))
     for edit in found:
-        yield from _as_changes(resource, edit, () if edit.seen_by_pulumi else patch)
+        yield from _as_changes(resource, edit, () if edit.seen_by_pulumi else (patch,))
 
 
 def _rendered(kube: Kube, path: str, manifest: Object, live: Object) -> Object:

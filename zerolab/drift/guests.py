@@ -56,6 +56,8 @@ class Guests:
             return
         by_hand = (Command(finding.machine or self._control_plane, finding.command),)
         caution = _CAUTIONS.get(finding.field, "").format(node=node)
+        if finding.command and finding.field.startswith(("SSH key of", "account")):
+            caution = f"do not take away the key or the account by which you reach {node}"
         found = report.changes if finding.kind in ("changed", "by-hand") else report.warnings
         found += [
             Change(f"machine/{node}", *difference, by_hand if finding.command else (), caution)

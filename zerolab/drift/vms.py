@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Iterator
 from dataclasses import replace
+from urllib.parse import unquote
 
 from zerolab.doctor.survey import Guest, Record, Survey
 from zerolab.drift.report import FULL_PERCENT, HERE, Change, Command, Report
@@ -12,8 +13,11 @@ from zerolab.proxmox import options
 
 _DRIVES = ("scsi", "virtio", "sata", "ide", "efidisk", "tpmstate")
 _DEVICES = (*_DRIVES, "hostpci", "usb", "net", "virtiofs")
+# Ways into the guest or its host, which the provider does not take away.
+_WAYS_IN = ("cipassword", "cicustom", "hookscript", "ivshmem", "parallel")
 # What the provider changes while the VM runs.
 _HOT = ("net0", "onboot", "protection", "name")
+_OWN_KEYS = ("zerolab-generated", "zerolab-given")
 _SIZE_KEYS = {"system": "nodes.{}.disk", "scratch": "nodes.{}.scratch", "shared": "storage.size"}
 _WAIT_FOR_API = (
     "timeout 600 sh -c 'until kubectl --kubeconfig /etc/kubernetes/admin.conf get --raw /readyz; "
@@ -90,6 +94,8 @@ class VmCheck:
             yield self._change(("host", home, self._host), *commands, caution=self._reboot)
         yield from self._disks(Guest(self._id, self._name, self._host, True, 0, later))
         yield from self._settings(now, later)
+        yield from self._keys(later.get("sshkeys", ""))
+        yield from self._rights()
         if self.is_off:
             # Without the API server, a refresh fails before it comes to the VM.
             start = [self._qm("start")] if is_control_plane and self._host == home else []
@@ -120,9 +126,26 @@ class VmCheck:
                 for difference in current:
                     yield self._change(difference, caution=reboot)
 
+    def _keys(self, encoded: str) -> Iterator[Change]:
+        """cloud-init would add them at the next boot. Pulumi puts the stack's own back."""
+        for line in unquote(encoded).splitlines():
+            if line.strip() and line.split()[-1] not in _OWN_KEYS:
+                yield self._change(("sshkeys", None, shown("", line)), caution=self._reboot)
+
+    def _rights(self) -> Iterator[Change]:
+        """On this VM itself. Proxmox lists them for a token that may allocate it."""
+        path, own = f"/vms/{self._id}", self._survey.api.token.rpartition("=")[0]
+        for entry in self._survey.get("/access/acl"):
+            holder, role = entry["ugid"], entry["roleid"]
+            if entry["path"] == path and holder not in (own, own.rpartition("!")[0]):
+                words = ["pveum", "acl", "delete", path, "--roles", role, f"--{entry['type']}s"]
+                undo = Command(self._host, shlex.join([*words, holder]))
+                yield self._change((f"permission of {holder}", None, role), undo)
+
     def _differences(self, key: str, text: str | None) -> list[Difference]:
         if not (expected := self._declared["settings"].get(key)):
-            added = key.rstrip("0123456789") in _DEVICES and key not in self._declared["disks"]
+            kind = key.rstrip("0123456789")
+            added = kind in (*_DEVICES, *_WAYS_IN) and key not in self._declared["disks"]
             return [(key, None, shown(key, text))] if added and text else []
         first = next(iter(expected))
         if text is None and key.rstrip("0123456789") in _DEVICES:

@@ -41,6 +41,7 @@ def find_or_plan_export(
             return state
         best = contract.run.keep_best and checkpoint_files.best_step(steps, state.held_out)
         if (wanted := step or best or max(steps, default=0)) in steps:
+            backend.require_in_own_space(ref)
             return _made_before(backend, ref, wanted, needs_whole) or _job(
                 contract, wanted, needs_whole
             )

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from zerolab.jobs.backends.base import Backend
-from zerolab.jobs.storage.files import Files
-from zerolab.jobs.submissions import Ref, submitted_run, user_of
+from zerolab.jobs.submissions import resumed_by, submitted_run, user_of
 from zerolab.lab.schema import ADMINISTRATOR
 from zerolab.training.contract import checkpoint_files
 from zerolab.training.contract.folder import CHECKPOINT_FOLDER, EVALUATION_FILE, RESULT_FILE
@@ -30,7 +29,7 @@ class Checkpoint:
 def list_checkpoints(backend: Backend, which: str | None) -> list[Checkpoint]:
     """Largest first."""
     files, active = backend.files, backend.active()
-    in_use = {ref.folder for ref in active} | {_resumed_by(files, ref) for ref in active}
+    in_use = {ref.folder for ref in active} | {resumed_by(files, ref) for ref in active}
     found = []
     for ref in backend.submissions(which):
         folder = f"{ref.folder}/{CHECKPOINT_FOLDER}"
@@ -64,11 +63,6 @@ def list_checkpoints(backend: Backend, which: str | None) -> list[Checkpoint]:
             )
             found.append(checkpoint)
     return sorted(found, key=lambda checkpoint: -checkpoint.size_bytes)
-
-
-def _resumed_by(files: Files, ref: Ref) -> str | None:
-    resumes: str | None = (submitted_run(files, ref).get("submission") or {}).get("resumes")
-    return resumes
 
 
 def prunable(

@@ -9,7 +9,7 @@ from zerolab.errors import UsageError, ZerolabError
 from zerolab.jobs.backends.base import Backend
 from zerolab.jobs.backends.cluster.submit import read_limits
 from zerolab.jobs.exports import model_in
-from zerolab.jobs.storage.inputs import UPLOADS
+from zerolab.jobs.storage.snapshots import UPLOADS, snapshot
 from zerolab.jobs.storage.transfer import Progress, put
 from zerolab.jobs.submissions import Ref, State, training_contract
 from zerolab.jobs.target import Target
@@ -39,7 +39,7 @@ def require_held_out(trained: TrainContract) -> None:
 def place_tasks(backend: Backend, folder: str, is_lab: bool, progress: Progress) -> str:
     """Returns where the job finds the user's own tasks."""
     if is_lab and is_shared(folder):
-        return folder
+        return snapshot(backend.files, folder, progress)
     if not (here := Path(folder).expanduser().absolute()).is_dir():
         raise UsageError(f"--task-folder: there is no folder {here}")
     if not is_lab:
@@ -55,6 +55,7 @@ def _in_precision(asked: Comparison, model: Model | None, precision: Precision) 
 
 def start(target: Target, exported: State, asked: Comparison) -> Ref:
     with target.open() as backend:
+        backend.require_in_own_space(exported.ref)
         trained, user = training_contract(backend.files, exported.ref), backend.user
         is_whole = exported.export == MODEL_FOLDER
         folder = (

@@ -13,6 +13,7 @@ from zerolab.lab.fields import name_like
 from zerolab.models.hub import ask_hub
 from zerolab.models.lock import is_hub_name, model_of_files, with_profile
 from zerolab.models.model import Model
+from zerolab.plan.spaces import seen_by
 from zerolab.training.contract.folder import ADAPTER_FOLDER, CONTRACT_FOLDER, RESULT_FILE
 from zerolab.training.contract.formats import read_job
 from zerolab.training.contract.jobs import NO_MODEL, Job
@@ -91,14 +92,17 @@ def find_export(backend: Backend, which: str, others: Sequence[str] = ()) -> Exp
             source = ModelSource(name=which, kind="hub", revision=found.revision)
             return replace(_export(which, "", Model("hub", None, found.config)), source=source)
         if folder:
-            return _export(name_like(posixpath.basename(folder)), folder, _read_model(folder, read))
+            export = _export(
+                name_like(posixpath.basename(folder)), folder, _read_model(folder, read)
+            )
+            return replace(export, source=ModelSource(name=folder, kind="folder"))
         ref, run, result = _newest(backend, which)
         if run.export == ADAPTER_FOLDER:
-            return _with_adapters([(ref, run)], read)
+            return _with_adapters([(ref, run)], backend)
         folder = f"{ref.folder}/{result.export}"
         return _export(ref.run, folder, _read_model(folder, read))
     names = dict.fromkeys([which, *(other for other in others if other != BASE)])
-    export = _with_adapters([_newest(backend, name)[:2] for name in names], read)
+    export = _with_adapters([_newest(backend, name)[:2] for name in names], backend)
     if BASE in export.adapters:
         raise UsageError(f"a run named {BASE} would hide the base model", "serve it by itself")
     return replace(export, others={**export.others, BASE: None})
@@ -122,7 +126,7 @@ def _newest(backend: Backend, which: str) -> tuple[Ref, Job, Result]:
     )
 
 
-def _base_of(ref: Ref, run: Job) -> str:
+def _base_of(ref: Ref, run: Job, viewer: str) -> str:
     assert run.submission
     if not run.inputs.lora:
         raise UsageError(
@@ -134,16 +138,21 @@ def _base_of(ref: Ref, run: Job) -> str:
             "train it with lora.merge: true, and serve it by itself",
         )
     try:
-        return run.submission.model_path or str(download.download(run.inputs.model))
+        path = run.submission.model_path
+        return seen_by(viewer, ref.user, path) if path else str(download.download(run.inputs.model))
     except RunError as error:
         raise ZerolabError(f"{ref.run} is an adapter, and zerolab {error}") from None
 
 
-def _with_adapters(runs: list[tuple[Ref, Job]], read: Read) -> Export:
+def _with_adapters(runs: list[tuple[Ref, Job]], backend: Backend) -> Export:
     (first, first_run), *rest = runs
-    base, folders = _base_of(first, first_run), {first.run: f"{first.folder}/{ADAPTER_FOLDER}"}
+    read = backend.files.tail
+    base, folders = (
+        _base_of(first, first_run, backend.user),
+        {first.run: f"{first.folder}/{ADAPTER_FOLDER}"},
+    )
     for ref, run in rest:
-        if (own := _base_of(ref, run)) != base:
+        if (own := _base_of(ref, run, backend.user)) != base:
             message = f"{first.run} was trained on {base}, and {ref.run} on {own}"
             raise UsageError(message, "serve each by itself")
         # Two submissions of one run are told apart by the id.
@@ -161,7 +170,8 @@ def _with_adapters(runs: list[tuple[Ref, Job]], read: Read) -> Export:
 def _export(name: str, folder: str, model: Model) -> Export:
     config = json.loads(json.dumps(model.config))
     parts = (part for part in (config, config.get("text_config")) if isinstance(part, dict))
-    stored = next(filter(None, [part.pop("quantization_config", None) for part in parts]), {})
+    popped = [part.pop("quantization_config", None) for part in parts]
+    stored: dict[str, object] = next(filter(None, popped), {})
     plain = with_profile(folder or name, replace(model, config=config), {}, False)
     for_inference = bool(stored and model.refusal)
     return Export(

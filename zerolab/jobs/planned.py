@@ -60,8 +60,17 @@ class PlannedRun:
         if self.lab_plan:
             submit.check_deployed(target.kube, self.file, self.lab_plan, self.name)
         limits = submit.read_limits(target.kube)
+        writes_bytes = 0 if trial else self.writes_bytes
         return submit.submit_run(
-            target.kube, self.file, run.contract, limits, progress, resumes, trial_of
+            target.kube, self.file, run.contract, limits, progress, resumes, trial_of, writes_bytes
+        )
+
+    @property
+    def writes_bytes(self) -> int:
+        """The most that it will have on /shared. Of a script, that is not known."""
+        choice = self.run.choice
+        return (
+            choice.best.estimate.shared_bytes if choice and self.run.contract.run.has_steps else 0
         )
 
 

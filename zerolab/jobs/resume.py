@@ -51,6 +51,7 @@ def find_origin(backend: Backend, run: RunPlan, which: str, source: str, written
             raise ZerolabError(f"{ref.run} {ref.id} has not ended", "wait for it, or stop it first")
         if not (found := saved_steps(backend.files, ref.folder)):
             continue
+        backend.require_in_own_space(ref)
         old = training_contract(backend.files, ref)
         settings = _recorded(old, run)
         run = plan_with_keys(run, source, settings) if settings else run

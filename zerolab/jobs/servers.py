@@ -9,7 +9,7 @@ from zerolab.jobs.backends.cluster.pod_states import only_pod
 from zerolab.jobs.server_plans import server_name
 from zerolab.jobs.submissions import Ref, submitted_job
 from zerolab.kube import Kube
-from zerolab.plan.published import NAMESPACE, SERVERS
+from zerolab.plan.published import SERVERS
 from zerolab.relay import relay
 from zerolab.training.contract.jobs import Serve
 from zerolab.training.contract.serving import SERVE_PORT
@@ -45,7 +45,7 @@ def forward(kube: Kube, ref: Ref, listener: socket.socket) -> None:
     def connect() -> socket.socket:
         try:
             if pod := only_pod(kube, ref):
-                return kube.forward(NAMESPACE, pod, SERVE_PORT)
+                return kube.forward(ref.namespace, pod, SERVE_PORT)
         except ZerolabError as error:
             raise ConnectionError(error.message) from None
         raise ConnectionError(f"{ref.run} {ref.id} has no pod running")
@@ -55,7 +55,7 @@ def forward(kube: Kube, ref: Ref, listener: socket.socket) -> None:
 
 def cluster_url(ref: Ref) -> str:
     """Where the lab's other pods reach it."""
-    return f"http://{job_name(ref.run, ref.id)}.{SERVERS}.{NAMESPACE}.svc:{SERVE_PORT}/v1"
+    return f"http://{job_name(ref.run, ref.id)}.{SERVERS}.{ref.namespace}.svc:{SERVE_PORT}/v1"
 
 
 def served_names(backend: Backend, ref: Ref) -> list[str]:

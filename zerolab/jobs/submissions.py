@@ -13,6 +13,7 @@ from zerolab.errors import ZerolabError
 from zerolab.jobs.storage.files import Files
 from zerolab.lab.schema import ADMINISTRATOR
 from zerolab.lab.stack import SHARED
+from zerolab.plan.spaces import namespace_of, seen_by
 from zerolab.training.contract import checkpoint_files
 from zerolab.training.contract.folder import (
     CHECKPOINT_FOLDER,
@@ -34,6 +35,10 @@ RECENT_METRICS_BYTES = 2**15
 _EVALUATIONS_BYTES = 2**18
 
 
+def runs_of(owner: str, viewer: str) -> str:
+    return seen_by(viewer, owner, RUNS)
+
+
 def new_id() -> str:
     """Sorts by time."""
     return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(2)}"
@@ -44,6 +49,13 @@ class Ref:
     run: str
     id: str
     root: str = RUNS
+    """As whoever asks sees it."""
+    user: str = ADMINISTRATOR
+    """In whose space it is."""
+
+    @property
+    def namespace(self) -> str:
+        return namespace_of(self.user)
 
     @property
     def folder(self) -> str:
@@ -116,7 +128,8 @@ def parse_metrics(tail: bytes) -> list[dict[str, Any]]:
     records = []
     for line in tail.splitlines():
         with contextlib.suppress(ValueError):  # the first and last lines may be cut
-            records.append(json.loads(line))
+            if isinstance(record := json.loads(line), dict):
+                records.append(record)
     return records
 
 
@@ -144,8 +157,10 @@ def with_data(files: Files, state: State) -> State:
 
 
 def submitted_run(files: Files, ref: Ref) -> dict[str, Any]:
-    """Its run.json as it is, for the keys that all formats share. One that was cut off has none."""
-    return dict(json.loads(files.tail(f"{ref.folder}/{CONTRACT_FOLDER}/run.json") or "{}"))
+    """Its run.json as it is, for the keys that all formats share. One that is damaged has none."""
+    with contextlib.suppress(ValueError, TypeError):
+        return dict(json.loads(files.tail(f"{ref.folder}/{CONTRACT_FOLDER}/run.json")))
+    return {}
 
 
 def submitted_job(files: Files, ref: Ref) -> Job | None:
@@ -178,10 +193,16 @@ def saved_steps(files: Files, submission_folder: str) -> list[int]:
     )
 
 
+def resumed_by(files: Files, ref: Ref) -> str | None:
+    """The folder of the submission that it continues."""
+    resumes = (submitted_run(files, ref).get("submission") or {}).get("resumes")
+    return seen_by(files.user, ref.user, resumes) if resumes else None
+
+
 def resume_step(files: Files, ref: Ref) -> int:
     """Of its newest checkpoint, or of the one that it has resumed. 0 without any."""
-    resumes = (submitted_run(files, ref).get("submission") or {}).get("resumes")
-    steps = (saved_steps(files, folder) for folder in filter(None, (ref.folder, resumes)))
+    folders = filter(None, (ref.folder, resumed_by(files, ref)))
+    steps = (saved_steps(files, folder) for folder in folders)
     return max(next(filter(None, steps), [0]))
 
 
@@ -193,4 +214,7 @@ def has_unsaved_steps(files: Files, state: State) -> bool:
 
 
 def user_of(files: Files, ref: Ref) -> str:
+    """The administrator's folder also has the runs of those who left before 0.2.0."""
+    if ref.user != ADMINISTRATOR:
+        return ref.user
     return str((submitted_run(files, ref).get("submission") or {}).get("user", ADMINISTRATOR))

@@ -42,6 +42,7 @@ from zerolab.lab.fields import (
 )
 from zerolab.lab.problems import BadValueError
 from zerolab.lab.sweeps import swept_values
+from zerolab.training.contract import trackers
 from zerolab.training.contract.data_settings import Data
 from zerolab.training.contract.jobs import Launcher, Priority
 from zerolab.training.contract.records import Combination
@@ -251,6 +252,13 @@ class Queue(Section):
 class User(Section):
     gpus: Annotated[Count, Field(le=MAX_WORKERS)] | None = None
     """What this member's jobs may hold together. Default: `queue.gpus_per_member`."""
+    storage_bytes: SizeBytes | None = Field(default=None, alias="storage")
+    """For their own folder and what they publish together, like `500Gi`. Default: no limit."""
+    high_priority: Flag = False
+    """Whether they may use `priority: high`."""
+    secrets: Annotated[list[Annotated[str, one_of("hf_token", *trackers.SECRETS)]], SEVERAL] = []
+    """Those of the stack's secrets that their jobs get, and that they can so read: `hf_token`, or
+    a tracker's."""
 
 
 def _named(value: object) -> object:

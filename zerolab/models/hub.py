@@ -46,8 +46,8 @@ def _explained(name: str, asked: str | None) -> Iterator[None]:
     except errors.GatedRepoError:
         raise ZerolabError(
             f"{name} is gated on the Hugging Face hub",
-            "accept its terms there and set HF_TOKEN; pods get theirs from "
-            "`pulumi config set --secret zerolab:hf_token`",
+            "accept its terms there and set HF_TOKEN; pods get theirs from `zerolab secret`, or "
+            "the administrator's from `pulumi config set --secret zerolab:hf_token`",
         ) from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         raise ZerolabError(

@@ -7,6 +7,7 @@ from typing import Any
 from zerolab.plan.cluster.runtime import training_code
 from zerolab.plan.planner import Plan
 from zerolab.plan.run.zero import PRESETS, preset_config
+from zerolab.training.contract import trackers
 
 NAMESPACE = "ai-training"
 QUOTA = "ai-training-quota"
@@ -14,11 +15,16 @@ PRESETS_MAP = "deepspeed-config"
 LIMITS_MAP = "lab-limits"
 LIMITS_FILE = "limits.json"
 MAINTENANCE_MAP = "lab-maintenance"
+QUEUE_MAP = "lab-queue"
+"""What members may know of each other's jobs. The queue's keeper writes it."""
+QUEUE_FILE = "queue.json"
 SHARED_CLAIM = "shared"
 ENVIRONMENTS_CLAIM = "environments"
 SCRATCH_CLAIM = "scratch"
-HF_TOKEN_SECRET = "hf-token"
-TRACKERS_SECRET = "trackers"
+LAB_SECRETS = {"hf_token": ("hf-token", "token")} | {n: ("trackers", n) for n in trackers.SECRETS}
+"""For each of the stack's secrets, its Secret and its key there."""
+OWN_SECRETS = "own-secrets"
+"""A member's Secret, whose keys are named like the stack's secrets."""
 FILES_POD = "zerolab-files"
 SERVERS = "servers"
 """The Service through which each model server has a name."""
@@ -27,6 +33,8 @@ SYSTEM_NAMESPACE = "zerolab-system"
 NODE_POD = "zerolab-node"
 DEVICE_PLUGIN = "nvidia-device-plugin"
 KEEPER = "queue-keeper"
+MODEL_CACHE = "model-cache"
+MODEL_CACHE_PORT = 8080
 SCRAPER = "prometheus"
 """The service account with which a Prometheus reads the metrics."""
 MEMBER_USERNAME = f"system:serviceaccount:{SYSTEM_NAMESPACE}:member-"

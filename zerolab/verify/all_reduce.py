@@ -13,7 +13,7 @@ from zerolab.kube import ApiError, Kube, Object, path_of, why_waiting
 from zerolab.plan.cluster.resources import SMALLEST_RANK, Resources
 from zerolab.plan.planner import Plan
 from zerolab.plan.published import NAMESPACE
-from zerolab.verify.gpus import SkippedError
+from zerolab.verify.outcomes import SkippedError
 
 LIMIT_S = 180
 _RANKS = Path(__file__).with_name("all_reduce_ranks.py")

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import secrets
+import shlex
 import time
 from collections.abc import Callable
 
@@ -13,19 +14,23 @@ from zerolab.addons import KUBERAY, KUEUE
 from zerolab.checks import Check, exit_code
 from zerolab.errors import UnreachableError, ZerolabError
 from zerolab.jobs.backends.cluster import maintenance
-from zerolab.jobs.backends.cluster.connect import open_files
+from zerolab.jobs.backends.cluster.connect import in_reach, open_files, open_files_in
 from zerolab.jobs.backends.cluster.job_objects import RAYJOBS
 from zerolab.jobs.storage.files import Files
-from zerolab.kube import ApiError, Kube, condition, is_ready, path_of
+from zerolab.kube import ApiError, Kube, Object, condition, is_ready, path_of
+from zerolab.lab.schema import ADMINISTRATOR
 from zerolab.lab.stack import SHARED
 from zerolab.plan import published
 from zerolab.plan.cluster.kubernetes import describe_support, is_upgrade_due, minor_of
-from zerolab.plan.cluster.queue import DEFAULT_QUEUE, queue_of
+from zerolab.plan.cluster.queue import queue_of
 from zerolab.plan.cluster.resources import GPU, Resources
 from zerolab.plan.planner import Plan
 from zerolab.plan.published import NAMESPACE, SYSTEM_NAMESPACE
+from zerolab.plan.spaces import namespace_of
 from zerolab.verify.all_reduce import check_all_reduce
-from zerolab.verify.gpus import SkippedError, check_gpus
+from zerolab.verify.gpus import check_gpus
+from zerolab.verify.members import check_isolation, check_limits
+from zerolab.verify.outcomes import REPAIR, SkippedError, WeakError, require_ready
 
 _REDEPLOY = "run `pulumi up --refresh`"
 _RETRY_S = 3
@@ -60,9 +65,11 @@ def _run_once(kube: Kube, plan: Plan, after_update: bool) -> list[Check]:
         "all-reduce": check_all_reduce,
         "configmaps": _config_maps,
         "quota": _quota,
+        "isolation": check_isolation,
+        "limits": check_limits,
     }
     if after_update:
-        del checks["configmaps"], checks["quota"]
+        del checks["configmaps"], checks["quota"], checks["isolation"], checks["limits"]
     results = [_kubernetes(kube, plan)]
     for name, check in checks.items():
         try:
@@ -71,6 +78,8 @@ def _run_once(kube: Kube, plan: Plan, after_update: bool) -> list[Check]:
             results.append(Check(name, "ok", check(kube, plan)))
         except SkippedError as error:
             results.append(Check(name, "skipped", error.message))
+        except WeakError as error:
+            results.append(Check(name, "warning", error.message, error.fix))
         except ZerolabError as error:
             results.append(Check.of_error(name, error))
     return results
@@ -99,6 +108,10 @@ def _nodes(kube: Kube, plan: Plan, allow_maintenance: bool) -> str:
     if bad := [name for name in names if name not in live or not is_ready(live[name])]:
         fix = "check that the machine is running, and see `journalctl -u kubelet` on it"
         raise ZerolabError(f"not Ready: {', '.join(bad)}", fix)
+    for name in names if plan.source != "kubeconfig" else ():
+        for taint in maintenance.blocking_taints(live[name]):
+            fix = shlex.join(["kubectl", "taint", "node", name, f"{taint}-"])
+            raise ZerolabError(f"{name} has the taint {taint}, so no job starts there", fix)
     for name, node in plan.nodes.items():
         offered = live[name]["status"]["allocatable"] if name in live else {}
         if (found := int(offered.get(GPU, 0))) < node.room.gpus:
@@ -117,8 +130,8 @@ def _on_each_node(kube: Kube, plan: Plan, probe: Callable[[Files], None], fix: s
     names = [name for name, node in plan.nodes.items() if node.training] or sorted(pods)
     for name in names or ["any node"]:
         if name not in pods or not is_ready(pods[name]):
-            raise ZerolabError(f"the pod {published.NODE_POD} is not running on {name}", _REDEPLOY)
-        with open_files(kube, SYSTEM_NAMESPACE, pods[name]["metadata"]["name"]) as files:
+            raise ZerolabError(f"the pod {published.NODE_POD} is not running on {name}", REPAIR)
+        with open_files_in(kube, SYSTEM_NAMESPACE, pods[name]["metadata"]["name"]) as files:
             try:
                 probe(files)
             except UnreachableError:
@@ -139,14 +152,8 @@ def _dns(kube: Kube, plan: Plan) -> str:
     return f"cluster names resolve on {_on_each_node(kube, plan, resolve, fix)}"
 
 
-def _require_ready(kube: Kube, deployment: str) -> None:
-    live = kube.find(path_of("apps/v1/deployments", SYSTEM_NAMESPACE, deployment))
-    if not (live and live["status"].get("readyReplicas")):
-        raise ZerolabError(f"{deployment} is not running", _REDEPLOY)
-
-
 def _operator(kube: Kube, _: Plan) -> str:
-    _require_ready(kube, KUBERAY.deployment)
+    require_ready(kube, KUBERAY.deployment)
     if kube.find(path_of(RAYJOBS, NAMESPACE), limit="1") is None:
         raise ZerolabError("the cluster does not know RayJobs", _REDEPLOY)
     return "KubeRay is running"
@@ -155,15 +162,29 @@ def _operator(kube: Kube, _: Plan) -> str:
 def _queue(kube: Kube, plan: Plan) -> str:
     if not plan.lab.queue:
         raise SkippedError("the lab has none")
-    _require_ready(kube, KUEUE.deployment)
-    _require_ready(kube, published.KEEPER)
-    names = sorted({DEFAULT_QUEUE, *(queue_of(plan.lab, user) for user in plan.lab.users)})
-    for name in names:
-        queue = kube.find(path_of("kueue.x-k8s.io/v1beta2/localqueues", NAMESPACE, name))
+    require_ready(kube, KUEUE.deployment)
+    require_ready(kube, published.KEEPER)
+    queues = {user: queue_of(plan.lab, user) for user in (ADMINISTRATOR, *plan.lab.users)}
+    for user, name in queues.items():
+        queue = kube.find(path_of("kueue.x-k8s.io/v1beta2/localqueues", namespace_of(user), name))
         if (active := condition(queue or {}, "Active")).get("status") != "True":
             why = active.get("message", "it is missing, or Kueue has not seen it")
-            raise ZerolabError(f"the queue {name} takes no jobs: {why}", _REDEPLOY)
-    return f"Kueue is running, and these take jobs: {', '.join(names)}"
+            raise ZerolabError(f"the queue of {user} takes no jobs: {why}", _fix_for(kube, queue))
+    return f"Kueue is running, and these take jobs: {', '.join(sorted(set(queues.values())))}"
+
+
+def _fix_for(kube: Kube, queue: Object | None) -> str:
+    """The fix for a LocalQueue that takes no jobs."""
+    if not queue:
+        return _REDEPLOY
+    release = """--type=merge -p '{"spec":{"stopPolicy":"None"}}'"""
+    metadata, parent = queue["metadata"], queue["spec"]["clusterQueue"]
+    found = kube.find(path_of("kueue.x-k8s.io/v1beta2/clusterqueues", None, parent))
+    if (found or {}).get("spec", {}).get("stopPolicy", "None") != "None":
+        return f"kubectl patch clusterqueue/{parent} {release}"
+    if queue["spec"].get("stopPolicy", "None") != "None":
+        return f"kubectl -n {metadata['namespace']} patch localqueue/{metadata['name']} {release}"
+    return REPAIR
 
 
 def _storage(kube: Kube, plan: Plan) -> str:
@@ -182,19 +203,20 @@ def _storage(kube: Kube, plan: Plan) -> str:
 
 def _config_maps(kube: Kube, plan: Plan) -> str:
     expected = published.config_maps(plan)
-    wrong = []
+    wrong, added = [], False
     for name, files in expected.items():
         if not (live := kube.find(path_of("configmaps", NAMESPACE, name))):
             wrong.append(f"{name} is missing")
             continue
         data = live.get("data", {})
+        added |= bool(data.keys() - files.keys())
         wrong += [
             f"{name}/{key} differs"
             for key in sorted({*files, *data})
             if files.get(key) != data.get(key)
         ]
     if wrong:
-        raise ZerolabError(f"not as planned: {'; '.join(wrong)}", _REDEPLOY)
+        raise ZerolabError(f"not as planned: {'; '.join(wrong)}", REPAIR if added else _REDEPLOY)
     return f"all {len(expected)} are as planned"
 
 
@@ -206,6 +228,11 @@ def _quota(kube: Kube, plan: Plan) -> str:
         found = live["spec"].get("hard", {}).get(key)
         if found is None or parse_quantity(found) != parse_quantity(amount):
             raise ZerolabError(f"its {key} is {found}, and the plan has {amount}", _REDEPLOY)
+    for other in in_reach(kube, "resourcequotas"):
+        namespace, name = other["metadata"]["namespace"], other["metadata"]["name"]
+        if (namespace, name) != (NAMESPACE, published.QUOTA) and plan.source != "kubeconfig":
+            fix = f"kubectl -n {namespace} delete resourcequota {name}"
+            raise ZerolabError(f"the queue does not know of the quota {name} in {namespace}", fix)
     greedy = Resources(1, 2**20, plan.quota.gpus + 1)
     container = {"name": "greedy", "image": plan.runtime.image, "resources": greedy.as_container()}
     pod = {"metadata": {"generateName": "zerolab-verify-"}, "spec": {"containers": [container]}}

@@ -4,13 +4,10 @@ from zerolab.errors import ZerolabError
 from zerolab.kube import Kube, is_ready, path_of
 from zerolab.plan.planner import Plan
 from zerolab.plan.published import APP_LABEL, DEVICE_PLUGIN, SYSTEM_NAMESPACE
+from zerolab.verify.outcomes import SkippedError
 
 _QUERY = ("nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader")
 _FIX = "see `sudo dmesg | grep NVRM` on the node, and docs/administrator/troubleshooting.md"
-
-
-class SkippedError(ZerolabError):
-    """The check does not apply, or would disturb a run."""
 
 
 def check_gpus(kube: Kube, plan: Plan) -> str:

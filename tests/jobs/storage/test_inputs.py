@@ -1,18 +1,15 @@
 """Where a run's data goes, against the real file agent in a local process."""
 
-import subprocess
-import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 from data_files import CHATML, run_spec, write_tokenizer
 from huggingface_hub import constants
+from local_files import local_files
 from loopback import serving
 
 from zerolab.errors import ZerolabError
 from zerolab.jobs.storage import inputs
-from zerolab.jobs.storage.files import AGENT, PodFiles
 from zerolab.lab.stack import Stack
 
 
@@ -27,13 +24,9 @@ def stack(tmp_path):
 @pytest.fixture
 def place(stack, monkeypatch):
     monkeypatch.setattr(inputs, "UPLOADS", str(stack.project / "uploads"))
-    monkeypatch.setattr(inputs, "place_model", lambda *_: "/shared/model")
-    command, pipe = [sys.executable, "-c", AGENT.read_text()], subprocess.PIPE
-    with subprocess.Popen(command, stdin=pipe, stdout=pipe, bufsize=0) as agent:
-        channel = SimpleNamespace(send=agent.stdin.write, receive=lambda: agent.stdout.read(4096))
-        yield lambda **run: inputs.place(
-            PodFiles(channel), stack, run_spec(**run).inputs, lambda *_: None
-        )
+    monkeypatch.setattr(inputs, "_place_model", lambda *_: "/shared/model")
+    with local_files(stack.project) as files:
+        yield lambda **run: inputs.place(files, stack, run_spec(**run).inputs, lambda *_: None)
 
 
 def test_here_files_are_used_where_they_are(stack):

@@ -36,7 +36,7 @@ def test_a_folder_comes_back_the_same_whatever_its_names(tmp_path, shared):
     for name, content in {"large": LARGE, "empty": b"", "$(touch x) 'é\"\n": b"\n{}\n"}.items():
         (source / name).write_bytes(content)
     seen = []
-    with local_files() as files:
+    with local_files(shared) as files:
         transfer.put(files, source.parent, "in/", False, lambda *step: seen.append(step[1:]))
         transfer.get(files, "in/my data", str(tmp_path / "back"), False, quiet)
     assert contents(tmp_path / "back") == contents(source.parent) == contents(shared / "in/my data")
@@ -48,9 +48,9 @@ def test_an_interrupted_copy_leaves_the_old_file_and_nothing_else(tmp_path, shar
     (local := tmp_path / "local").mkdir()
     (local / "a").write_bytes(LARGE)
     (shared / "a").write_bytes(LARGE[::-1])
-    with local_files() as files, pytest.raises(KeyboardInterrupt):
+    with local_files(shared) as files, pytest.raises(KeyboardInterrupt):
         transfer.put(files, local / "a", "a", True, interrupt)
-    with local_files() as files, pytest.raises(KeyboardInterrupt):
+    with local_files(shared) as files, pytest.raises(KeyboardInterrupt):
         transfer.get(files, "a", str(local), True, interrupt)
     assert (contents(local), contents(shared)) == ({"a": LARGE}, {"a": LARGE[::-1]})
 
@@ -58,7 +58,7 @@ def test_an_interrupted_copy_leaves_the_old_file_and_nothing_else(tmp_path, shar
 def test_a_file_is_replaced_only_by_force(tmp_path, shared):
     (tmp_path / "a").write_text("new")
     (shared / "a").write_text("old")
-    with local_files() as files:
+    with local_files(shared) as files:
         with pytest.raises(ZerolabError, match="--force"):
             transfer.put(files, tmp_path / "a", "a", False, quiet)
         with pytest.raises(ZerolabError, match="--force"):

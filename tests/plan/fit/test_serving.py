@@ -5,6 +5,7 @@ from labs import ROOT, TINYLLAMA, example, plan_of
 
 from zerolab import versions
 from zerolab.errors import ZerolabError
+from zerolab.jobs.backends.cluster.job_pods import Setting
 from zerolab.jobs.backends.cluster.plain_job import plain_job
 from zerolab.jobs.backends.local.backend import LocalBackend
 from zerolab.jobs.exports import Export, find_export
@@ -61,7 +62,7 @@ def test_the_cache_shrinks_to_what_the_weights_leave():
 def test_a_context_that_does_not_fit_is_refused_with_one_that_does():
     with pytest.raises(ZerolabError, match=r"weights 15\.0 GiB.* 23\.6 GiB") as refused:
         on_a_card(EIGHT_B, 23.6, 131072)
-    offered = int(refused.value.fix.removeprefix("use --context "))
+    offered = int(refused.value.fix.removeprefix("use --context ").split()[0])
     assert on_a_card(EIGHT_B, 23.6, offered).settings.context == offered
 
 
@@ -80,7 +81,7 @@ def test_weights_or_a_context_past_all_limits_are_refused(config, context, words
         (79.1, {"bits": 4}, 1, 1),
         (47.4, {"quantization": "fp8"}, 2, 2),
         (60, {}, 3, 1),  # 64 heads do not divide by three, so the layers are divided
-        (39.3, {}, 4, 4),
+        (47.4, {}, 4, 4),
     ],
 )
 def test_seventy_billion_parameters_take_the_fewest_cards(gib, options, cards, split):
@@ -115,7 +116,7 @@ def test_a_server_on_gpus_is_a_plain_job_with_vllms_image(limits):
     contract, plan = planned(limits)
     assert (plan.cards, plan.settings.precision, plan.notes) == (1, "bf16", [])
     submission = Submission(id="1", folder="/shared/runs/a/1", data_path="", model_path=None)
-    job = plain_job(contract.with_run(submission=submission), limits.runtime, "default")
+    job = plain_job(contract.with_run(submission=submission), Setting(limits.runtime, "default"))
     assert (job["kind"], job["metadata"]["name"]) == ("Job", "chat-server-1")
     assert (job["spec"]["activeDeadlineSeconds"], job["spec"]["suspend"]) == (8 * 3600, True)
     [container] = job["spec"]["template"]["spec"]["containers"]

@@ -277,7 +277,7 @@ def test_a_byte_fallback_tokenizer_and_adapters_beside_their_base(tmp_path):
     base = write_reciter(tmp_path / "base")
     adapters = {name: str(write_adapter(base, tmp_path / name, ord(name))) for name in "ab"}
     prompt = list(range(270, 282))
-    with in_this_process(base, others=adapters) as server:
+    with in_this_process(base, others=adapters, context=512, cache_tokens=2048) as server:
         answers_in_any_script(server)
         texts = set()
         for name, adapter in {"tiny": None, **adapters}.items():

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from zerolab.errors import UsageError
+from zerolab.errors import UsageError, ZerolabError
 from zerolab.jobs.storage.files import Files
 from zerolab.jobs.submissions import Ref, State, has_unsaved_steps, submitted_run, user_of
 from zerolab.lab.problems import either, suggest
@@ -99,13 +99,13 @@ class Backend(ABC):
     def is_own(self, ref: Ref) -> bool:
         return user_of(self.files, ref) == self.user
 
-    def _all(self) -> list[Ref]:
-        runs = self._folders(self.root) if self.files.stat(self.root) else []
-        return [
-            Ref(run, name, self.root)
-            for run in runs
-            for name in self._folders(f"{self.root}/{run}")
-        ]
+    def require_in_own_space(self, ref: Ref) -> None:
+        """For a job that would read its contract, whose paths are those of its owner's pods."""
+        if ref.user != self.user:
+            raise ZerolabError(
+                f"{ref.run} {ref.id} is in the space of {ref.user}",
+                f"act as them, with a kubeconfig from `zerolab access STACK {ref.user}`",
+            )
 
-    def _folders(self, path: str) -> list[str]:
-        return [entry.name for entry in self.files.listing(path) if entry.folder]
+    @abstractmethod
+    def _all(self) -> list[Ref]: ...

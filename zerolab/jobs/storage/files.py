@@ -5,13 +5,14 @@ import json
 import posixpath
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Protocol
 
 from zerolab.errors import UsageError, ZerolabError
 from zerolab.jobs.storage import file_agent
 from zerolab.jobs.storage.file_agent import Reply
+from zerolab.lab.schema import ADMINISTRATOR
 from zerolab.lab.stack import SHARED
 from zerolab.models.lock import is_shared
 
@@ -30,6 +31,22 @@ class Entry:
     folder: bool
     size: int
     modified: float
+    counted: bool = True
+    """False for a folder that was too large to add up in time."""
+
+
+@dataclass(frozen=True)
+class Room:
+    """Of the disk, or of the member's limit if that leaves less."""
+
+    size_bytes: int
+    free_bytes: int
+    limit_bytes: int | None
+    limit_is_hard: bool
+
+    @property
+    def is_of_the_limit(self) -> bool:
+        return self.limit_is_hard or self.size_bytes == self.limit_bytes
 
 
 def shared_path(written: str) -> str:
@@ -43,12 +60,24 @@ def shared_path(written: str) -> str:
 
 
 class Files(ABC):
+    user = ADMINISTRATOR
+    """Whose /shared this is."""
+
     def stat(self, path: str) -> Entry | None:
         entry = self.ask("stat", path=path)["entry"]
         return Entry(**entry) if entry else None
 
-    def listing(self, path: str) -> list[Entry]:
-        return [Entry(**entry) for entry in self.ask("listing", path=path)["entries"]]
+    def listing(self, path: str, with_sizes: bool = False) -> list[Entry]:
+        return [
+            Entry(**e) for e in self.ask("listing", path=path, with_sizes=with_sizes)["entries"]
+        ]
+
+    def walk(self, path: str) -> list[Entry]:
+        return [Entry(**entry) for entry in self.ask("walk", path=path)["entries"]]
+
+    def room(self) -> Room:
+        reply = self.ask("room")
+        return Room(*(reply[field.name] for field in fields(Room)))
 
     def chunks(self, path: str, offset: int = 0) -> Iterator[bytes]:
         while data := self.ask("read", path=path, offset=offset, size=CHUNK_BYTES)["data"]:
@@ -92,8 +121,8 @@ class LocalFiles(Files):
 
 
 class PodFiles(Files):
-    def __init__(self, channel: Channel) -> None:
-        self._channel = channel
+    def __init__(self, channel: Channel, user: str = ADMINISTRATOR) -> None:
+        self._channel, self.user = channel, user
         self._buffer = bytearray()
 
     def _exchange(self, action: str, data: bytes | None, request: dict[str, object]) -> Reply:

@@ -3,6 +3,7 @@
 import hashlib
 import posixpath
 import secrets
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +11,15 @@ from zerolab.cache import fingerprint
 from zerolab.errors import ZerolabError
 from zerolab.jobs.storage.chat_templates import read_template
 from zerolab.jobs.storage.files import Files, LocalFiles
-from zerolab.jobs.storage.transfer import Progress, upload
-from zerolab.jobs.storage.workdir import files_to_copy, find_workdir
+from zerolab.jobs.storage.model_cache import model_files, place_hub_model
+from zerolab.jobs.storage.snapshots import UPLOADS, snapshot
+from zerolab.jobs.storage.transfer import Progress, upload, upload_folder
+from zerolab.jobs.storage.workdir import files_to_copy, find_workdir, shared_files_to_copy
 from zerolab.lab.stack import SHARED, Stack
 from zerolab.models.lock import is_shared, model_of_files, with_profile
 from zerolab.models.model import Model
 from zerolab.training.contract.data_settings import DataEntry
-from zerolab.training.contract.jobs import Inputs
-from zerolab.training.contract.records import ModelSource
+from zerolab.training.contract.jobs import Inputs, Job
 from zerolab.training.data.hub_names import WAY_AROUND_HUB, hub_name
 from zerolab.training.data.validate import check_file
 from zerolab.training.errors import BadValueError, RunError
@@ -29,8 +31,6 @@ from zerolab.training.model.adapter_config import (
     require_settings,
 )
 
-MODELS = f"{SHARED}/models"
-UPLOADS = f"{SHARED}/uploads"
 TOKEN_CACHE = f"{SHARED}/cache/tokens"
 TOKEN_CACHE_HERE = ".cache/tokens"
 _TOKENIZER_FILES = {"tokenizer.json", "tokenizer.model", "vocab.json", "tokenizer_config.json"}
@@ -88,17 +88,51 @@ def _template(files: Files | None, stack: Stack, run: Inputs) -> dict[str, Any]:
     return {"chat_template": template} if template else {}
 
 
-def place(files: Files, stack: Stack, run: Inputs, progress: Progress) -> dict[str, Any]:
-    """The paths of a `Submission` on the lab's storage."""
+def place(
+    files: Files, stack: Stack, run: Inputs, progress: Progress, has_token: bool = False
+) -> dict[str, Any]:
+    """The paths of a `Submission` on the lab's storage, none of which is ever written again.
+
+    `has_token` says whether the job gets a hub token.
+    """
     # All are checked before any is uploaded.
     found = {k: _find_data(files, stack, run, k, entry) for k, entry in data_entries(run).items()}
     template = _template(files, stack, run)
     adapter = _place_adapter(files, stack, run, progress) if run.adapter else None
     code = _place_code(files, stack, run, progress) if run.code else {}
     paths = data_paths_of({key: _upload_data(files, data, progress) for key, data in found.items()})
-    model = place_model(files, stack, run, progress) if run.model.name else None
+    model = _place_model(files, stack, run, has_token, progress) if run.model.name else None
     others = {"model_path": model, "adapter_path": adapter, "cache_folder": TOKEN_CACHE}
     return {**paths, **template, **code, **others}
+
+
+def as_resumed(files: Files, run: Inputs, before: Job) -> Inputs:
+    """With the copies that the earlier submission had of its files on /shared, while they exist."""
+    placed, old = before.submission, before.inputs
+    assert placed
+    written = [e.path for e in old.data] + [
+        old.eval_data.path if old.eval_data else None,
+        old.model.name,
+        old.adapter,
+    ]
+    copies = [*placed.data_paths, placed.eval_data_path, placed.model_path, placed.adapter_path]
+    kept = {
+        a: b
+        for a, b in zip(written, copies, strict=True)
+        if a and b and is_shared(a) and files.stat(b)
+    }
+
+    def entry(given: DataEntry) -> DataEntry:
+        return given.model_copy(update={"path": kept.get(given.path, given.path)})
+
+    return replace(
+        run,
+        data=tuple(map(entry, run.data)),
+        eval_data=run.eval_data and entry(run.eval_data),
+        model=run.model.model_copy(update={"name": kept.get(run.model.name, run.model.name)}),
+        lora=run.lora
+        and run.lora.model_copy(update={"adapter": kept.get(run.adapter or "", run.adapter)}),
+    )
 
 
 def _find_adapter(files: Files, stack: Stack, run: Inputs) -> str | Path:
@@ -118,7 +152,9 @@ def _find_adapter(files: Files, stack: Stack, run: Inputs) -> str | Path:
 
 def _place_adapter(files: Files, stack: Stack, run: Inputs, progress: Progress) -> str:
     if isinstance(folder := _find_adapter(files, stack, run), str):
-        return folder
+        return snapshot(
+            files, folder, progress, [e for e in files.listing(folder) if e.name in ADAPTER_FILES]
+        )
     return _upload_once(files, [folder / name for name in ADAPTER_FILES], folder.name, progress)
 
 
@@ -140,7 +176,10 @@ def _shared_code(files: Files, stack: Stack, run: Inputs) -> dict[str, str] | No
 def _place_code(files: Files, stack: Stack, run: Inputs, progress: Progress) -> dict[str, str]:
     """A copy for each submission, so that editing the code changes no job that waits."""
     if shared := _shared_code(files, stack, run):
-        return shared
+        folder, script = shared["code_path"], shared["script_path"]
+        entries = shared_files_to_copy(files, folder, script, stack.run_path(run.name))
+        copy = snapshot(files, folder, progress, entries)
+        return {"code_path": copy, "script_path": f"{copy}/{posixpath.relpath(script, folder)}"}
     workdir = find_workdir(stack, run)
     sources = files_to_copy(workdir, stack.run_path(run.name))
     target = f"{UPLOADS}/code-{secrets.token_hex(8)}"
@@ -235,7 +274,7 @@ def _find_data(files: Files, stack: Stack, run: Inputs, key: str, data: DataEntr
 
 def _upload_data(files: Files, data: str | Path, progress: Progress) -> str:
     if isinstance(data, str):
-        return data
+        return snapshot(files, data, progress) if is_shared(data) else data
     with data.open("rb") as stream:
         target = f"{UPLOADS}/{hashlib.file_digest(stream, 'sha256').hexdigest()[:16]}/{data.name}"
     if not files.stat(target):
@@ -266,15 +305,21 @@ def read_shared_model(files: Files, stack: Stack, run: Inputs) -> Model:
     return with_profile(name, model_of_files(name, file, files.tail(file), read), {}, True)
 
 
-def place_model(files: Files, stack: Stack, run: Inputs, progress: Progress) -> str:
+def _place_model(
+    files: Files, stack: Stack, run: Inputs, has_token: bool, progress: Progress
+) -> str:
     model = run.model
     if model.kind == "hub":
-        return _place_hub_model(files, model, progress)
-    if isinstance(path := _find_model(files, stack, run), str):
-        return path
-    folder = path.parent if model.kind == "config" else path
-    target = _upload_once(files, _model_files(folder), model.name, progress)
-    return f"{target}/{path.name}" if model.kind == "config" else target
+        return place_hub_model(files, model, has_token, progress)
+    path = _find_model(files, stack, run)
+    folder, name = posixpath.split(path) if model.kind == "config" else (str(path), "")
+    if isinstance(path, str):
+        entries = [entry for entry in files.listing(folder) if not entry.folder]
+        needed = download.needed_files(entry.name for entry in entries)
+        target = snapshot(files, folder, progress, [e for e in entries if e.name in needed])
+    else:
+        target = _upload_once(files, model_files(Path(folder)), model.name, progress)
+    return posixpath.join(target, name) if name else target
 
 
 def _upload_once(files: Files, sources: list[Path], label: str, progress: Progress) -> str:
@@ -282,39 +327,5 @@ def _upload_once(files: Files, sources: list[Path], label: str, progress: Progre
     state = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in sources]
     target = f"{UPLOADS}/{fingerprint(sources[0].parent, state)}"
     if not files.stat(target):
-        _upload_model(files, sources, target, label, progress)
+        upload_folder(files, sources, target, label, progress)
     return target
-
-
-def _place_hub_model(files: Files, model: ModelSource, progress: Progress) -> str:
-    from huggingface_hub import hf_hub_url
-
-    if not model.revision:
-        raise ZerolabError(
-            f"{model.name} is not locked to a revision",
-            "run `zerolab plan` where the hub can be reached, then `pulumi up`",
-        )
-    target = f"{MODELS}/{model.name.replace('/', '--')}/{model.revision}"
-    url = hf_hub_url(model.name, "config.json", revision=model.revision)
-    # If pods reach the hub, the entrypoint fills the cache itself.
-    if not files.stat(target) and not files.ask("reaches", url=url)["reached"]:
-        try:
-            sources = _model_files(download.download(model))
-        except RunError as error:
-            raise ZerolabError(
-                f"the lab's pods cannot reach the hub, and this computer {error}"
-            ) from None
-        _upload_model(files, sources, target, model.name, progress)
-    return target
-
-
-def _model_files(folder: Path) -> list[Path]:
-    names = download.needed_files(file.name for file in folder.iterdir() if file.is_file())
-    return [folder / name for name in names]
-
-
-def _upload_model(
-    files: Files, sources: list[Path], target: str, label: str, progress: Progress
-) -> None:
-    with files.drafting(target) as draft:
-        upload(files, [(file, f"{draft}/{file.name}") for file in sources], label, progress)

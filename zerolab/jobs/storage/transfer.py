@@ -5,6 +5,8 @@ import posixpath
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+from rich.filesize import decimal
+
 from zerolab.errors import UsageError, ZerolabError
 from zerolab.jobs.storage.files import CHUNK_BYTES, Entry, Files, shared_path
 
@@ -12,7 +14,14 @@ Progress = Callable[[str, int, int], None]
 """Takes what is being copied, the bytes done and the bytes in all."""
 
 
-def put(files: Files, source: Path, target: str, force: bool, progress: Progress) -> list[str]:
+def put(
+    files: Files,
+    source: Path,
+    target: str,
+    force: bool,
+    progress: Progress,
+    check_replaced: Callable[[list[str]], object] = len,
+) -> list[str]:
     """Like `cp -r`: into `target` if that is a folder or ends with a slash."""
     if not source.exists():
         raise UsageError(f"{source} does not exist")
@@ -23,13 +32,35 @@ def put(files: Files, source: Path, target: str, force: bool, progress: Progress
     if source.is_dir():
         inside = (file for file in sorted(source.rglob("*")) if file.is_file())
         pairs = [(file, f"{path}/{file.relative_to(source).as_posix()}") for file in inside]
-    _refuse_to_replace([to for _, to in pairs if not force and files.stat(to)])
+    existing = [to for _, to in pairs if files.stat(to)]
+    _refuse_to_replace([] if force else existing)
+    check_replaced(existing)
     upload(files, pairs, str(source), progress)
     return [to for _, to in pairs]
 
 
+def require_room(files: Files, size_bytes: int, what: str) -> None:
+    if size_bytes > (room := files.room()).free_bytes:
+        whose = "your limit of" if room.is_of_the_limit else "/shared's"
+        more = f", or ask for a higher users.{files.user}.storage" * room.is_of_the_limit
+        raise ZerolabError(
+            f"{what} needs {decimal(size_bytes)}, and {decimal(room.free_bytes)} is left of "
+            f"{whose} {decimal(room.size_bytes)}",
+            f"make room with `zerolab ls`, `zerolab rm` and `zerolab checkpoints --prune`{more}",
+        )
+
+
+def upload_folder(
+    files: Files, sources: list[Path], target: str, label: str, progress: Progress
+) -> None:
+    """The folder appears only when it has all of these files."""
+    with files.drafting(target) as draft:
+        upload(files, [(file, f"{draft}/{file.name}") for file in sources], label, progress)
+
+
 def upload(files: Files, pairs: Sequence[tuple[Path, str]], label: str, progress: Progress) -> None:
     done, total = 0, sum(source.stat().st_size for source, _ in pairs)
+    require_room(files, total, label)
     for source, target in pairs:
         with source.open("rb") as stream, files.drafting(target) as draft:
             files.append(draft, b"")

@@ -2,13 +2,15 @@
 
 import logging
 import os
+import posixpath
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
 from zerolab.errors import ZerolabError
+from zerolab.jobs.storage.files import Entry, Files
 from zerolab.lab.problems import RunPath
-from zerolab.lab.stack import Stack
+from zerolab.lab.stack import SHARED, Stack
 from zerolab.lab.units import MIB
 from zerolab.training.contract.jobs import Inputs
 
@@ -17,7 +19,6 @@ log = logging.getLogger(__name__)
 MAX_FILES = 2000
 MAX_BYTES = 200 * MIB
 _CREDENTIAL_BYTES = 2**16
-# Every member can read /shared.
 _CREDENTIALS = (
     b"PRIVATE KEY-----\n",
     b"PRIVATE KEY-----\r",
@@ -96,3 +97,26 @@ def files_to_copy(workdir: Workdir, run: RunPath) -> list[Path]:
                     "keep the code in a folder of its own, and copy data with `zerolab put`",
                 )
     return found if workdir.script in found else [*found, workdir.script]
+
+
+def shared_files_to_copy(files: Files, folder: str, script: str, run: RunPath) -> list[Entry]:
+    """Like `files_to_copy`, on the lab's storage. Of /shared itself, only the Python files."""
+    name = posixpath.relpath(script, folder)
+    if name.startswith("../"):
+        message = f"{run.key('script')}: {script} is outside {folder}"
+        raise ZerolabError(message, "set workdir to a folder that has it")
+    if posixpath.normpath(folder) == SHARED and "/" not in name:
+        return [e for e in files.listing(folder) if e.name.endswith(".py") or e.name == name]
+    found = [
+        entry
+        for entry in files.walk(folder)
+        if entry.name == name
+        or not any(part.startswith(".") or part == "__pycache__" for part in Path(entry.name).parts)
+    ]
+    if len(found) > MAX_FILES or sum(entry.size for entry in found) > MAX_BYTES:
+        raise ZerolabError(
+            f"{run.key('workdir')}: {folder} has more than {MAX_FILES} files or "
+            f"{MAX_BYTES // MIB} MiB, and each submission gets a copy",
+            "keep the code in a folder of its own",
+        )
+    return found

@@ -1,5 +1,6 @@
 """The queue: what it gives out, in which order, and for how long."""
 
+from zerolab.errors import ZerolabError
 from zerolab.lab.problems import RunPath
 from zerolab.lab.schema import ADMINISTRATOR, Lab, Run
 from zerolab.lab.units import format_duration
@@ -7,6 +8,7 @@ from zerolab.plan.cluster.resources import FILES, Resources
 from zerolab.plan.findings import Findings
 from zerolab.training.contract.jobs import Priority
 
+COHORT = "zerolab"
 DEFAULT_QUEUE = "default"
 """Kueue puts a RayJob that names no queue in the one of this name."""
 PRIORITIES: dict[Priority, int] = {"low": -100, "normal": 0, "high": 100}
@@ -50,3 +52,11 @@ def time_limit_s(path: RunPath, run: Run, lab: Lab, findings: Findings) -> int |
             f"use at most {allowed}; --resume goes on from a run's last checkpoint",
         )
     return run.time_limit_s or most
+
+
+def require_priority(lab: Lab, user: str, priority: Priority) -> None:
+    if priority == "high" and user in lab.users and not lab.users[user].high_priority:
+        raise ZerolabError(
+            "priority: high is not among your rights",
+            f"use normal, or have the administrator set users.{user}.high_priority: true",
+        )

@@ -3,6 +3,7 @@
 import copy
 
 import pytest
+from fake_jobs import ADMINISTRATOR
 
 from zerolab.jobs.backends.cluster import maintenance
 from zerolab.kube import ApiError
@@ -15,7 +16,7 @@ class OneNode:
         self.node = {"metadata": {"name": "n", "resourceVersion": 1, "annotations": {}}, "spec": {}}
         self.meanwhile = []
 
-    def items(self, path):
+    def items(self, path, _selector=""):
         return [copy.deepcopy(self.node)] if path.endswith("/nodes") else []
 
     def merge(self, _path, change):
@@ -30,9 +31,10 @@ class OneNode:
         self.node["spec"] |= change.get("spec", {})
 
     def call(self, *_, **__):
-        return None
+        return ADMINISTRATOR
 
-    find = call
+    def find(self, *_, **__):
+        return None
 
 
 @pytest.mark.parametrize("during", ["begin", "end"])

@@ -28,7 +28,10 @@ def test_a_job_that_never_started_is_explained_by_its_own_events():
                 for name, message in warnings.items()
             ]
 
-    job = {"metadata": {"name": "a-1"}, "status": {"reason": "PreRunningDeadlineExceeded"}}
+    job = {
+        "metadata": {"name": "a-1", "namespace": "b"},
+        "status": {"reason": "PreRunningDeadlineExceeded"},
+    }
     assert why_failed(Cluster(), job).startswith(
         f"its pods did not start within 30 minutes: {PULL}; check"
     )

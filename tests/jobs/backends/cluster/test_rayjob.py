@@ -5,6 +5,7 @@ from kubernetes.utils import parse_quantity
 from labs import ROOT, edited, example, plan_of
 
 from zerolab.jobs.backends.cluster.job_objects import job_name
+from zerolab.jobs.backends.cluster.job_pods import Setting
 from zerolab.jobs.backends.cluster.rayjob import ray_job
 from zerolab.jobs.submissions import new_id
 from zerolab.plan.published import config_maps
@@ -16,7 +17,7 @@ def test_the_job_asks_for_exactly_what_the_plan_counted(tmp_path, run):
     plan = plan_of(tmp_path, example(**run))
     [planned] = plan.runs.values()
     submission = Submission(id=new_id(), folder="/f", data_path="/d", model_path="/m")
-    spec = ray_job(planned.contract.with_run(submission=submission), plan.runtime)["spec"]
+    spec = ray_job(planned.contract.with_run(submission=submission), Setting(plan.runtime))["spec"]
     cluster = spec["rayClusterSpec"]
     pods = [spec["submitterPodTemplate"], cluster["headGroupSpec"]["template"]]
     for group in cluster["workerGroupSpecs"]:
@@ -43,7 +44,7 @@ def test_only_workers_come_near_a_gpu_and_have_safe_nccl_settings(tmp_path, nvid
     plan = plan_of(tmp_path, {**example(), "nvidia": nvidia})
     [planned] = plan.runs.values()
     submission = Submission(id=new_id(), folder="/f", data_path="/d", model_path="/m")
-    spec = ray_job(planned.contract.with_run(submission=submission), plan.runtime)["spec"]
+    spec = ray_job(planned.contract.with_run(submission=submission), Setting(plan.runtime))["spec"]
     head = spec["rayClusterSpec"]["headGroupSpec"]["template"]["spec"]
     worker = spec["rayClusterSpec"]["workerGroupSpecs"][0]["template"]["spec"]
     assert (head.get("runtimeClassName"), worker["runtimeClassName"]) == (None, "nvidia")
@@ -62,7 +63,7 @@ def test_only_the_workers_of_a_run_that_swaps_get_the_scratch_disk(tmp_path, off
     plan = plan_of(tmp_path, edited(example(zero={"offload": offload}), sizes))
     [planned] = plan.runs.values()
     submission = Submission(id=new_id(), folder="/f", data_path="/d", model_path="/m")
-    job = ray_job(planned.contract.with_run(submission=submission), plan.runtime)
+    job = ray_job(planned.contract.with_run(submission=submission), Setting(plan.runtime))
     cluster = job["spec"]["rayClusterSpec"]
     assert ("'claimName': 'scratch'" in str(cluster["workerGroupSpecs"])) == (offload == "nvme")
     assert "'scratch'" not in str(cluster["headGroupSpec"])
@@ -72,7 +73,7 @@ def test_the_code_that_pods_mount_is_the_whole_package(tmp_path):
     plan = plan_of(tmp_path, example())
     [planned] = plan.runs.values()
     submission = Submission(id=new_id(), folder="/f", data_path="/d", model_path="/m")
-    spec = ray_job(planned.contract.with_run(submission=submission), plan.runtime)["spec"]
+    spec = ray_job(planned.contract.with_run(submission=submission), Setting(plan.runtime))["spec"]
     [code] = (v for v in spec["submitterPodTemplate"]["spec"]["volumes"] if v["name"] == "code")
     data = config_maps(plan)[code["configMap"]["name"]]
     mounted = {item["path"]: data[item["key"]] for item in code["configMap"]["items"]}

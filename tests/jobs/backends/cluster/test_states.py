@@ -3,8 +3,8 @@ from datetime import UTC, datetime, timedelta
 from unittest import mock
 
 import pytest
+from fake_jobs import ADMINISTRATOR, job_at, path_of_job
 
-from zerolab.jobs.backends.cluster.rayjob import job_path
 from zerolab.jobs.backends.cluster.states import look, remove_old_jobs
 from zerolab.jobs.submissions import Ref
 from zerolab.plan.published import RUN_LABEL, SUBMISSION_LABEL
@@ -15,12 +15,17 @@ REF = Ref("demo", "1")
 class Cluster:
     """A RayJob whose head has been restarted that often, and an empty /shared."""
 
+    user = "admin"
+
     def __init__(self, restarts):
         self.restarts, self.deleted, self.written = restarts, [], {}
 
     def find(self, path, method="GET", **_):
         self.deleted += [path] * (method == "DELETE")
-        return {"status": {"jobDeploymentStatus": "Initializing"}}
+        return job_at(path, jobDeploymentStatus="Initializing")
+
+    def call(self, *_):
+        return ADMINISTRATOR
 
     def items(self, *_):
         head = {
@@ -29,7 +34,10 @@ class Cluster:
             "state": {"waiting": {"message": "back-off"}},
             "lastState": {"terminated": {"reason": "Error", "exitCode": 1}},
         }
-        pod = {"metadata": {"name": "head"}, "spec": {"nodeName": "cp-1"}}
+        pod = {
+            "metadata": {"name": "head", "namespace": "ai-training"},
+            "spec": {"nodeName": "cp-1"},
+        }
         return [{**pod, "status": {"containerStatuses": [head]}}]
 
     def log(self, *_, previous):
@@ -55,7 +63,7 @@ def test_a_pod_that_keeps_crashing_fails_the_run_with_its_log_and_frees_the_quot
     state = look(cluster, cluster, REF)
     assert state.status == "failed"
     assert "exit code 1):\nPermissionError: /tmp/ray" in state.message
-    assert cluster.deleted == [job_path(REF)]
+    assert cluster.deleted == [path_of_job(REF)]
     assert cluster.written[f"{REF.folder}/result.json"]["error"] == state.message
 
 
@@ -70,12 +78,11 @@ def test_a_pod_that_keeps_crashing_fails_the_run_with_its_log_and_frees_the_quot
 )
 def test_a_job_goes_a_week_after_its_end_and_leaves_why_it_ended(state, days, by_hand, goes):
     ended = (datetime.now(UTC) - timedelta(days=days)).isoformat()
-    job = {
-        "metadata": {"labels": {} if by_hand else {RUN_LABEL: REF.run, SUBMISSION_LABEL: REF.id}},
-        "status": {"jobDeploymentStatus": state, "endTime": ended, "message": "the head died"},
-    }
+    labels = {} if by_hand else {RUN_LABEL: REF.run, SUBMISSION_LABEL: REF.id}
+    status = {"jobDeploymentStatus": state, "endTime": ended, "message": "the head died"}
+    job = job_at(path_of_job(REF), labels, **status)
     cluster = Cluster(0)
-    cluster.items, cluster.stat = mock.Mock(return_value=[job]), REF.folder.__eq__
+    cluster.items, cluster.stat = mock.Mock(side_effect=[[job], []]), REF.folder.__eq__
     remove_old_jobs(cluster, cluster, "ada")
-    assert cluster.deleted == [job_path(REF)] * goes
+    assert cluster.deleted == [path_of_job(REF)] * goes
     assert [result["error"] for result in cluster.written.values()] == ["the head died"] * goes

@@ -13,7 +13,8 @@ from zerolab.errors import ZerolabError
 from zerolab.kube import ApiError, Kube, path_of
 from zerolab.lab.access_file import CONTEXT_PREFIX
 from zerolab.plan import published
-from zerolab.plan.published import NAMESPACE, SYSTEM_NAMESPACE
+from zerolab.plan.published import SYSTEM_NAMESPACE
+from zerolab.plan.spaces import JOBS_LABEL, namespace_of
 
 _TUNNEL = "open-tunnel"
 _POD = "__meta_kubernetes_pod"
@@ -72,7 +73,7 @@ def member_kubeconfig(kube: Kube, stack: str, user: str, seconds: int) -> Grant:
         "insecure-skip-tls-verify": server.insecure,
     }
     name = CONTEXT_PREFIX + stack
-    context = {"cluster": name, "user": f"{name}-{user}", "namespace": NAMESPACE}
+    context = {"cluster": name, "user": f"{name}-{user}", "namespace": namespace_of(user)}
     config = {
         "apiVersion": "v1",
         "kind": "Config",
@@ -103,6 +104,9 @@ def scrape_config(kube: Kube, stack: str, seconds: int, authority: Path) -> Gran
     def label(target: str, *sources: str, **how: str) -> dict[str, object]:
         return {"source_labels": list(sources), "target_label": target, **how}
 
+    namespaces = [
+        each["metadata"]["name"] for each in kube.items(path_of("namespaces"), JOBS_LABEL)
+    ]
     address, namespace = urlsplit(server.url), "__meta_kubernetes_namespace"
     job = {
         "job_name": f"zerolab-{stack}",
@@ -112,7 +116,7 @@ def scrape_config(kube: Kube, stack: str, seconds: int, authority: Path) -> Gran
             {
                 "role": "pod",
                 "api_server": server.url,
-                "namespaces": {"names": [NAMESPACE, SYSTEM_NAMESPACE]},
+                "namespaces": {"names": [*namespaces, SYSTEM_NAMESPACE]},
                 **connection(),
             }
         ],

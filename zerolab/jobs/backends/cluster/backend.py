@@ -4,15 +4,18 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import PurePosixPath
 
 from zerolab.jobs.backends.base import Backend
 from zerolab.jobs.backends.cluster import connect, states
-from zerolab.jobs.backends.cluster.job_objects import delete_job, find_job
-from zerolab.jobs.backends.cluster.queue import read_queue
+from zerolab.jobs.backends.cluster.job_objects import find_job, is_active, list_jobs, ref_of
 from zerolab.jobs.storage.files import shared_path
-from zerolab.jobs.submissions import RUNS, Ref, State
+from zerolab.jobs.submissions import RUNS, Ref, State, runs_of
 from zerolab.kube import Kube
+from zerolab.lab.schema import ADMINISTRATOR
+from zerolab.lab.stack import SHARED
 from zerolab.plan.published import PAUSES_ANNOTATION
+from zerolab.plan.spaces import MEMBERS
 
 
 @dataclass
@@ -30,16 +33,25 @@ class ClusterBackend(Backend):
         return states.stop(self.kube, self.files, ref)
 
     def ask_to_save(self, ref: Ref) -> bool:
-        """Raises for another member's, since that would only pause it."""
         job = find_job(self.kube, ref)
         if not job or PAUSES_ANNOTATION not in job["metadata"].get("annotations", {}):
             return False
-        delete_job(self.kube, job, dryRun="All")
         return not self.look(ref).message and super().ask_to_save(ref)
 
     def active(self) -> list[Ref]:
-        entries = read_queue(self.kube)
-        return [Ref(e.run, e.submission, self.root) for e in entries if e.run and e.submission]
+        jobs = filter(is_active, list_jobs(self.kube))
+        return [ref for job in jobs if (ref := ref_of(job, self.user))]
+
+    def _all(self) -> list[Ref]:
+        def folders(path: str, pattern: str) -> Iterator[PurePosixPath]:
+            return map(
+                PurePosixPath, self.files.ask("submissions", path=path, pattern=pattern)["paths"]
+            )
+
+        owned = [(self.user, folder) for folder in folders(self.root, "*/*")]
+        if self.user == ADMINISTRATOR:
+            owned += [(f.parents[2].name, f) for f in folders(f"{SHARED}/{MEMBERS}", "*/runs/*/*")]
+        return [Ref(f.parent.name, f.name, runs_of(user, self.user), user) for user, f in owned]
 
     def model_folder(self, which: str) -> str | None:
         return shared_path(which) if "/" in which else None

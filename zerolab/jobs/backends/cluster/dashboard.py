@@ -7,7 +7,6 @@ from zerolab.errors import ZerolabError
 from zerolab.jobs.backends.cluster.job_objects import find_job
 from zerolab.jobs.submissions import Ref
 from zerolab.kube import Kube, is_ready, path_of
-from zerolab.plan.published import NAMESPACE
 from zerolab.relay import relay
 
 _PORT = 8265
@@ -24,7 +23,7 @@ class Dashboard:
 def _head_pod(kube: Kube, ref: Ref) -> str:
     cluster = (find_job(kube, ref) or {}).get("status", {}).get("rayClusterName", "")
     selector = f"ray.io/cluster={cluster},ray.io/node-type=head"
-    heads = list(filter(is_ready, kube.items(path_of("pods", NAMESPACE), selector)))
+    heads = list(filter(is_ready, kube.items(path_of("pods", ref.namespace), selector)))
     if not heads:
         raise ZerolabError(
             f"{ref.run} {ref.id} has no Ray head running",
@@ -35,8 +34,7 @@ def _head_pod(kube: Kube, ref: Ref) -> str:
 
 def open_dashboard(kube: Kube, ref: Ref, port: int) -> Dashboard:
     head = _head_pod(kube, ref)
-    # From the pod, since members may not read Secrets.
-    with kube.execute(NAMESPACE, head, ["printenv", "RAY_AUTH_TOKEN"], stdin=False) as process:
+    with kube.execute(ref.namespace, head, ["printenv", "RAY_AUTH_TOKEN"], stdin=False) as process:
         token = process.receive().decode().strip()
     try:
         listener = socket.create_server(("127.0.0.1", port))
@@ -44,5 +42,5 @@ def open_dashboard(kube: Kube, ref: Ref, port: int) -> Dashboard:
         raise ZerolabError(
             f"cannot listen on port {port}: {error.strerror}", "use --port"
         ) from None
-    relay(listener, lambda: kube.forward(NAMESPACE, head, _PORT))
+    relay(listener, lambda: kube.forward(ref.namespace, head, _PORT))
     return Dashboard(f"http://127.0.0.1:{listener.getsockname()[1]}", token, listener)

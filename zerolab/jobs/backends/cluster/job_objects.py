@@ -2,9 +2,12 @@
 
 from collections.abc import Iterator
 
-from zerolab.jobs.submissions import Ref
+from zerolab.jobs.backends.cluster.connect import in_reach
+from zerolab.jobs.submissions import Ref, runs_of
 from zerolab.kube import Kube, Object, condition, path_of
-from zerolab.plan.published import NAMESPACE, NEVER_ANNOTATION, RUN_LABEL, SUBMISSION_LABEL
+from zerolab.lab.schema import ADMINISTRATOR
+from zerolab.plan.published import NEVER_ANNOTATION, RUN_LABEL, SUBMISSION_LABEL
+from zerolab.plan.spaces import user_in
 
 RAYJOBS = "ray.io/v1/rayjobs"
 PLAIN_JOBS = "batch/v1/jobs"
@@ -35,13 +38,13 @@ def _is_part_of_another(job: Object) -> bool:
 
 
 def list_jobs(kube: Kube, selector: str = "") -> list[Object]:
-    listed = (kube.items(path_of(kind, NAMESPACE), selector) for kind in (RAYJOBS, PLAIN_JOBS))
+    listed = (in_reach(kube, kind, selector) for kind in (RAYJOBS, PLAIN_JOBS))
     return [job for jobs in listed for job in jobs if not _is_part_of_another(job)]
 
 
 def find_job(kube: Kube, ref: Ref) -> Object | None:
     name = job_name(ref.run, ref.id)
-    found = (kube.find(path_of(kind, NAMESPACE, name)) for kind in (RAYJOBS, PLAIN_JOBS))
+    found = (kube.find(path_of(kind, ref.namespace, name)) for kind in (RAYJOBS, PLAIN_JOBS))
     return next((job for job in found if job and not _is_part_of_another(job)), None)
 
 
@@ -49,12 +52,13 @@ def delete_job(kube: Kube, job: Object, **query: str) -> None:
     kube.find(job_path(job), "DELETE", propagationPolicy="Background", **query)
 
 
-def ref_of(job: Object) -> Ref | None:
+def ref_of(job: Object, viewer: str = ADMINISTRATOR) -> Ref | None:
     """None for a job made by hand."""
     labels = job["metadata"].get("labels", {})
-    if not {RUN_LABEL, SUBMISSION_LABEL} <= labels.keys():
+    run, submission = labels.get(RUN_LABEL), labels.get(SUBMISSION_LABEL)
+    if not (run and submission and (user := user_in(job["metadata"]["namespace"]))):
         return None
-    return Ref(labels[RUN_LABEL], labels[SUBMISSION_LABEL])
+    return Ref(run, submission, runs_of(user, viewer), user)
 
 
 def _ending(job: Object) -> Object:

@@ -1,21 +1,41 @@
 """What every submission's objects share: names and labels, its ConfigMap, and its pods."""
 
+from collections.abc import Collection
+from dataclasses import dataclass
+
 from zerolab.jobs.backends.cluster.job_objects import job_name
 from zerolab.jobs.backends.cluster.training_pod import HOME, Manifest, mount, training_pod
 from zerolab.jobs.backends.ray_settings import NO_METADATA_FILE, RAY_VARIABLES
+from zerolab.lab.schema import ADMINISTRATOR
 from zerolab.lab.stack import SHARED
 from zerolab.plan import published
 from zerolab.plan.cluster.queue import PRIORITY_LABEL, QUEUE_LABEL
 from zerolab.plan.cluster.resources import Resources
 from zerolab.plan.cluster.runtime import Runtime, code_paths
 from zerolab.plan.run.pods import worker_pod
+from zerolab.plan.spaces import namespace_of, volume_mounts
 from zerolab.training.contract import trackers
 from zerolab.training.contract.records import WorkerGroup
 from zerolab.training.contract.scratch import swaps
 from zerolab.training.contract.spec import MOUNT_PATH, SCRATCH_PATH, Contract
+from zerolab.training.model.download import CACHE_VARIABLE
 
 ENTRYPOINT = "zerolab.training.entrypoint"
+LASTING_HOME = f"{SHARED}/home"
 _CODE = "/opt/zerolab/code"
+_MODEL_CACHE = (
+    f"http://{published.MODEL_CACHE}.{published.SYSTEM_NAMESPACE}.svc:{published.MODEL_CACHE_PORT}"
+)
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What a submission's pods take from the lab."""
+
+    runtime: Runtime
+    queue: str | None = None
+    own_secrets: Collection[str] = ()
+    """Those that its owner has set, and that take the place of the lab's."""
 
 
 def _metadata(contract: Contract) -> Manifest:
@@ -25,7 +45,11 @@ def _metadata(contract: Contract) -> Manifest:
         published.SUBMISSION_LABEL: submission,
         published.USER_LABEL: contract.submission.user,
     }
-    return {"name": job_name(run, submission), "namespace": published.NAMESPACE, "labels": labels}
+    return {
+        "name": job_name(run, submission),
+        "namespace": namespace_of(contract.submission.user),
+        "labels": labels,
+    }
 
 
 def job_metadata(contract: Contract, queue: str | None) -> Manifest:
@@ -50,14 +74,16 @@ def contract_map(contract: Contract, presets: dict[str, str], job: Manifest) -> 
     }
 
 
-def worker_template(contract: Contract, runtime: Runtime, group: WorkerGroup) -> Manifest:
+def worker_template(contract: Contract, setting: Setting, group: WorkerGroup) -> Manifest:
     pods = contract.run.pods
     assert pods
     size = worker_pod(pods, group, contract.run.accelerator == "gpu")
-    template = pod_template(contract, runtime, size)
+    template = pod_template(contract, setting, size)
     if swaps(contract):
         claim = {"persistentVolumeClaim": {"claimName": published.SCRATCH_CLAIM}}
-        mount(template["spec"], "scratch", claim, SCRATCH_PATH)
+        user = contract.submission.user
+        own = {} if user == ADMINISTRATOR else {"subPath": user}
+        mount(template["spec"], "scratch", claim, SCRATCH_PATH, **own)
     if group.nodes:
         # A field selector takes one name, and terms are alternatives.
         terms = [
@@ -69,18 +95,20 @@ def worker_template(contract: Contract, runtime: Runtime, group: WorkerGroup) ->
     return template
 
 
-def pod_template(contract: Contract, runtime: Runtime, size: Resources) -> Manifest:
-    metadata = _metadata(contract)
+def pod_template(contract: Contract, setting: Setting, size: Resources) -> Manifest:
+    metadata, runtime, user = _metadata(contract), setting.runtime, contract.submission.user
     variables = {**RAY_VARIABLES, "PYTHONPATH": _CODE}
     if contract.run.pods and not contract.run.needs_ray:  # or torch counts the whole node's cores
         variables["OMP_NUM_THREADS"] = str(contract.run.pods.rank_threads * contract.run.workers)
+    if user != ADMINISTRATOR:
+        variables[CACHE_VARIABLE] = _MODEL_CACHE
+    if contract.run.keeps_home:
+        variables["HOME"] = LASTING_HOME
     spec = training_pod(runtime, size, variables, contract.run.own_image)
-    secrets = {"HF_TOKEN": (published.HF_TOKEN_SECRET, "token")}
-    if contract.run.inputs.trackers:
-        secrets |= {
-            name: (published.TRACKERS_SECRET, key) for key, name in trackers.SECRETS.items()
-        }
-    for variable, (name, key) in secrets.items():
+    secrets = {"hf_token": "HF_TOKEN"} | (trackers.SECRETS if contract.run.inputs.trackers else {})
+    for secret, variable in secrets.items():
+        is_own = secret in setting.own_secrets
+        name, key = (published.OWN_SECRETS, secret) if is_own else published.LAB_SECRETS[secret]
         source = {"secretKeyRef": {"name": name, "key": key, "optional": True}}
         spec["containers"][0]["env"].append({"name": variable, "valueFrom": source})
     own = {"configMap": {"name": metadata["name"]}}
@@ -89,5 +117,7 @@ def pod_template(contract: Contract, runtime: Runtime, size: Resources) -> Manif
     files = [{"key": key, "path": path} for key, path in code_paths().items()]
     code = {"configMap": {"name": runtime.code, "items": files}}
     mount(spec, "code", code, f"{_CODE}/zerolab/training")
-    mount(spec, "shared", {"persistentVolumeClaim": {"claimName": published.SHARED_CLAIM}}, SHARED)
+    claim = {"persistentVolumeClaim": {"claimName": published.SHARED_CLAIM}}
+    spec["volumes"].append({"name": "shared", **claim})
+    spec["containers"][0]["volumeMounts"] += volume_mounts(user, "shared")
     return {"metadata": {"labels": metadata["labels"]}, "spec": spec}

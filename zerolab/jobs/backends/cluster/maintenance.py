@@ -24,6 +24,7 @@ from zerolab.plan.published import HELD_ANNOTATION, MAINTENANCE_MAP, MAINTENANCE
 _NODES = path_of("nodes")
 # Members may not list nodes, so they read a copy.
 _NOTICE = path_of("configmaps", NAMESPACE, MAINTENANCE_MAP)
+_CONTROL_PLANE = "node-role.kubernetes.io/control-plane"
 _FORBIDDEN, _CONFLICT = 403, 409
 
 
@@ -174,3 +175,15 @@ def _fits(job: Object, nodes: list[Object]) -> bool:
 
 def _amounts(quantities: Object, times: int) -> dict[str, Decimal]:
     return {key: parse_quantity(quantities.get(key, 0)) * times for key in ("cpu", "memory", GPU)}
+
+
+def blocking_taints(node: Object) -> list[str]:
+    """As KEY:EFFECT. Without those that Kubernetes sets itself, or that jobs tolerate."""
+    is_control_plane = _CONTROL_PLANE in node["metadata"].get("labels", {})
+    return [
+        f"{taint['key']}:{taint['effect']}"
+        for taint in node["spec"].get("taints", [])
+        if taint["effect"] != "PreferNoSchedule"
+        and taint["key"] not in (GPU, _CONTROL_PLANE if is_control_plane else None)
+        and not taint["key"].startswith("node.kubernetes.io/")
+    ]

@@ -1,8 +1,12 @@
 """The Job of a submission that needs no Ray: one pod, which runs the entrypoint."""
 
-from zerolab.jobs.backends.cluster.job_pods import ENTRYPOINT, job_metadata, worker_template
+from zerolab.jobs.backends.cluster.job_pods import (
+    ENTRYPOINT,
+    Setting,
+    job_metadata,
+    worker_template,
+)
 from zerolab.jobs.backends.cluster.training_pod import Manifest
-from zerolab.plan.cluster.runtime import Runtime
 from zerolab.plan.published import SERVERS, SERVES_LABEL
 from zerolab.training.contract.spec import Contract
 
@@ -15,11 +19,11 @@ _FAILURES = [
 ]
 
 
-def plain_job(contract: Contract, runtime: Runtime, queue: str | None = None) -> Manifest:
-    run, metadata = contract.run, job_metadata(contract, queue)
+def plain_job(contract: Contract, setting: Setting) -> Manifest:
+    run, metadata = contract.run, job_metadata(contract, setting.queue)
     assert run.pods
     [group] = run.pods.groups
-    template = worker_template(contract, runtime, group)
+    template = worker_template(contract, setting, group)
     template["spec"]["restartPolicy"] = "Never"
     [container] = template["spec"]["containers"]
     container["command"] = ["python3", "-m", ENTRYPOINT]
@@ -35,7 +39,7 @@ def plain_job(contract: Contract, runtime: Runtime, queue: str | None = None) ->
         "metadata": metadata,
         "spec": {
             **({"activeDeadlineSeconds": run.time_limit_s} if run.time_limit_s else {}),
-            "suspend": bool(queue),  # until Kueue admits it
+            "suspend": bool(setting.queue),  # until Kueue admits it
             "backoffLimit": run.max_restarts + _MORE_TRIES,
             "podFailurePolicy": {"rules": _FAILURES},
             "template": template,

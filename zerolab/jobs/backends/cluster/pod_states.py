@@ -7,7 +7,7 @@ from zerolab.jobs.backends.cluster.rayjob import START_DEADLINE_S
 from zerolab.jobs.submissions import Ref
 from zerolab.kube import Kube, Object, condition, container_statuses, is_ready, path_of, why_waiting
 from zerolab.lab.units import format_duration
-from zerolab.plan.published import NAMESPACE, SUBMISSION_LABEL
+from zerolab.plan.published import SUBMISSION_LABEL
 
 _CRASHES = 3
 _REMEDIES = {
@@ -18,7 +18,7 @@ _OUT_OF_MEMORY = "ran out of host memory (OOMKilled, exit -9); raise memory_per_
 
 
 def pods_of(kube: Kube, ref: Ref) -> list[Object]:
-    return kube.items(path_of("pods", NAMESPACE), f"{SUBMISSION_LABEL}={ref.id}")
+    return kube.items(path_of("pods", ref.namespace), f"{SUBMISSION_LABEL}={ref.id}")
 
 
 def only_pod(kube: Kube, ref: Ref) -> str | None:
@@ -53,14 +53,14 @@ def why_failed(kube: Kube, job: Object) -> str:
         return f"it reached its time limit of {limit}{resumes}"
     if is_plain(job):
         own = f"batch.kubernetes.io/job-name={job['metadata']['name']}"
-        pods = kube.items(path_of("pods", NAMESPACE), own)
+        pods = kube.items(path_of("pods", job["metadata"]["namespace"]), own)
         ends = (c["state"].get("terminated", {}) for pod in pods for c in container_statuses(pod))
         return trouble(pods) or next(filter(None, (end.get("message") for end in ends)), message)
     if reason != "PreRunningDeadlineExceeded":
         return message or reason
     warnings = [
         event["message"]
-        for event in kube.items(path_of("events", NAMESPACE))
+        for event in kube.items(path_of("events", job["metadata"]["namespace"]))
         if event["type"] == "Warning"
         and event["involvedObject"]["name"].startswith(job["metadata"]["name"])
     ]
@@ -76,7 +76,7 @@ def crash_loop(kube: Kube, pods: list[Object]) -> str:
             if container["restartCount"] >= _CRASHES and "waiting" in container["state"]:
                 name = pod["metadata"]["name"]
                 last = container["lastState"].get("terminated", {})
-                log = kube.log(NAMESPACE, name, container["name"], previous=True)
+                log = kube.log(pod["metadata"]["namespace"], name, container["name"], previous=True)
                 how = f"{last.get('reason')}, exit code {last.get('exitCode')}"
                 return f"the pod {name} keeps crashing as it starts ({how}):\n{log}"
     return ""

@@ -3,6 +3,7 @@
 from zerolab import versions
 from zerolab.jobs.backends.cluster.job_pods import (
     ENTRYPOINT,
+    Setting,
     job_metadata,
     pod_template,
     worker_template,
@@ -10,7 +11,6 @@ from zerolab.jobs.backends.cluster.job_pods import (
 from zerolab.jobs.backends.cluster.training_pod import Manifest
 from zerolab.plan import published
 from zerolab.plan.cluster.resources import HEAD, SUBMITTER
-from zerolab.plan.cluster.runtime import Runtime
 from zerolab.plan.run.pods import worker_pod
 from zerolab.training.contract.records import WorkerGroup
 from zerolab.training.contract.spec import Contract
@@ -23,13 +23,13 @@ _SUBMITTER_RETRIES = 20
 _OBJECT_STORE = {"object-store-memory": str(200 * 2**20)}
 
 
-def ray_job(contract: Contract, runtime: Runtime, queue: str | None = None) -> Manifest:
+def ray_job(contract: Contract, setting: Setting) -> Manifest:
     """Never with `suspend`, which Kueue's webhook sets."""
     assert contract.run.pods
-    metadata, limit_s = job_metadata(contract, queue), contract.run.time_limit_s
-    submitter = pod_template(contract, runtime, SUBMITTER)
+    metadata, limit_s = job_metadata(contract, setting.queue), contract.run.time_limit_s
+    submitter = pod_template(contract, setting, SUBMITTER)
     submitter["spec"]["restartPolicy"] = "Never"
-    head = pod_template(contract, runtime, HEAD)
+    head = pod_template(contract, setting, HEAD)
     return {
         "apiVersion": "ray.io/v1",
         "kind": "RayJob",
@@ -51,18 +51,18 @@ def ray_job(contract: Contract, runtime: Runtime, queue: str | None = None) -> M
                     "template": head,
                 },
                 "workerGroupSpecs": [
-                    _workers(contract, runtime, group) for group in contract.run.pods.groups
+                    _workers(contract, setting, group) for group in contract.run.pods.groups
                 ],
             },
         },
     }
 
 
-def _workers(contract: Contract, runtime: Runtime, group: WorkerGroup) -> Manifest:
+def _workers(contract: Contract, setting: Setting, group: WorkerGroup) -> Manifest:
     pods = contract.run.pods
     assert pods
     size = worker_pod(pods, group, contract.run.accelerator == "gpu")
-    template = worker_template(contract, runtime, group)
+    template = worker_template(contract, setting, group)
     if not size.gpus:
         labels = {published.SUBMISSION_LABEL: contract.submission.id, "ray.io/node-type": "worker"}
         template["spec"]["topologySpreadConstraints"] = [

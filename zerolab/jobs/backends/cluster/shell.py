@@ -16,7 +16,6 @@ from zerolab.kube import Kube, Process
 from zerolab.lab.stack import SHARED
 from zerolab.lab.units import format_duration
 from zerolab.plan.fit.reservation import Wish, reserve
-from zerolab.plan.published import NAMESPACE
 from zerolab.plan.run_file import Limits, hardware_for
 from zerolab.training.contract.jobs import Shell
 from zerolab.training.contract.spec import Contract
@@ -39,13 +38,13 @@ def plan_shell(limits: Limits, user: str, gpus: int | None, time: str | None) ->
     return Contract(Shell(**reserve(_RUN, wish, hardware).envelope), {})
 
 
-def enter(kube: Kube, pod: str, command: str | None) -> int:
+def enter(kube: Kube, namespace: str, pod: str, command: str | None) -> int:
     """Bash in that pod, on this terminal unless there is a command. Returns its exit status."""
     start = ["env", f"--chdir={SHARED}", f"TERM={os.environ.get('TERM', 'xterm')}", "bash"]
     if command is not None:
-        with kube.execute(NAMESPACE, pod, [*start, "-c", command], stdin=False) as process:
+        with kube.execute(namespace, pod, [*start, "-c", command], stdin=False) as process:
             return _relay(process, None)
-    with kube.execute(NAMESPACE, pod, start, tty=True) as process, _raw(sys.stdin.fileno()):
+    with kube.execute(namespace, pod, start, tty=True) as process, _raw(sys.stdin.fileno()):
         return _relay(process, sys.stdin.fileno())
 
 

@@ -1,7 +1,8 @@
 """A submission's state on a lab. Its folder is the record; the job adds what is happening."""
 
-import contextlib
 from datetime import UTC, datetime, timedelta
+
+from pydantic import ValidationError
 
 from zerolab.errors import ZerolabError
 from zerolab.jobs.backends.cluster.job_objects import (
@@ -35,7 +36,7 @@ from zerolab.jobs.submissions import (
     submitted_job,
     with_data,
 )
-from zerolab.kube import ApiError, Kube, Object
+from zerolab.kube import Kube, Object
 from zerolab.plan.published import USER_LABEL
 from zerolab.training.contract.folder import (
     METRICS_FILE,
@@ -57,7 +58,10 @@ def _result_of(kube: Kube, files: Files, ref: Ref, job: Object) -> Result:
 
 
 def look(kube: Kube, files: Files, ref: Ref) -> State:
-    return with_data(files, _look(kube, files, ref))
+    try:
+        return with_data(files, _look(kube, files, ref))
+    except ValidationError:  # its owner can write anything there
+        return State(ref, "failed", f"{ref.folder}/{RESULT_FILE} is damaged", [])
 
 
 def _look(kube: Kube, files: Files, ref: Ref) -> State:
@@ -86,8 +90,7 @@ def _look(kube: Kube, files: Files, ref: Ref) -> State:
         return State(ref, "running", trouble(pods), parse_metrics(metrics))
     if crash := crash_loop(kube, pods):
         # KubeRay would restart it until the deadline, while the other pods hold their GPUs.
-        with contextlib.suppress(ApiError):  # it is another member's
-            _end(kube, files, ref, Result(status="failed", error=crash))
+        _end(kube, files, ref, Result(status="failed", error=crash))
         return State(ref, "failed", crash, [])
     if has_started(job) and (submitted := submitted_job(files, ref)):
         is_ready = bool(files.stat(f"{ref.folder}/{READY_FILE}"))
@@ -104,11 +107,11 @@ def stop(kube: Kube, files: Files, ref: Ref) -> State:
     return look(kube, files, ref)
 
 
-def remove_old_jobs(kube: Kube, files: Files, user: str) -> None:
+def remove_old_jobs(kube: Kube, files: Files, user: str, kept: timedelta = _KEEP_ENDED) -> None:
     """An ended job stays, with a pod, and each slows every listing."""
-    oldest = datetime.now(UTC) - _KEEP_ENDED
+    oldest = datetime.now(UTC) - kept
     for job in list_jobs(kube, f"{USER_LABEL}={user}"):
-        ended, ref = ended_at(job), ref_of(job)
+        ended, ref = ended_at(job), ref_of(job, files.user)
         if not (ref and ended) or is_active(job) or datetime.fromisoformat(ended) > oldest:
             continue
         # Only the job knows why a run that left no result has ended.

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Iterator
+from http import HTTPStatus
 from typing import Any
 
 from kubernetes.utils import parse_quantity
@@ -17,19 +18,22 @@ from zerolab.jobs.backends.cluster.job_objects import (
     list_jobs,
     ref_of,
 )
-from zerolab.jobs.backends.cluster.job_pods import contract_map
+from zerolab.jobs.backends.cluster.job_pods import LASTING_HOME, Setting, contract_map
+from zerolab.jobs.backends.cluster.own_secrets import has_secret, own_names
 from zerolab.jobs.backends.cluster.plain_job import plain_job
 from zerolab.jobs.backends.cluster.rayjob import ray_job
 from zerolab.jobs.backends.cluster.states import look, remove_old_jobs
+from zerolab.jobs.backends.ray_settings import NO_METADATA_FILE
 from zerolab.jobs.storage import inputs
 from zerolab.jobs.storage.files import Files
-from zerolab.jobs.storage.transfer import Progress
-from zerolab.jobs.submissions import Ref, State, new_id
-from zerolab.kube import ApiError, Kube, is_ready, path_of
+from zerolab.jobs.storage.transfer import Progress, require_room
+from zerolab.jobs.submissions import Ref, State, new_id, submitted_job
+from zerolab.kube import ApiError, Kube, Object, is_ready, path_of
 from zerolab.lab.stack import Stack
 from zerolab.plan import published
-from zerolab.plan.cluster.queue import QUEUE_LABEL, queue_of
+from zerolab.plan.cluster.queue import QUEUE_LABEL, queue_of, require_priority
 from zerolab.plan.cluster.resources import GPU, Resources
+from zerolab.plan.cluster.runtime import code_name, training_code
 from zerolab.plan.planner import Plan
 from zerolab.plan.published import NAMESPACE
 from zerolab.plan.run.pods import job_total
@@ -67,13 +71,25 @@ def submit_run(
     progress: Progress,
     resumes: Ref | None = None,
     trial_of: str = "",
+    writes_bytes: int = 0,
 ) -> Ref:
-    """`trial_of` names the run of which this is only a timed variant."""
+    """`trial_of` names the run of which this is only a timed variant.
+
+    `writes_bytes` is the most that it is expected to have on /shared.
+    """
 
     def place(files: Files) -> dict[str, Any]:
         named = contract.run.inputs_as_written(trial_of, bool(resumes))
+        if resumes and (before := submitted_job(files, resumes)):
+            named = inputs.as_resumed(files, named, before)
         own = {"trial": bool(trial_of), "resumes": resumes.folder if resumes else None}
-        return inputs.place(files, stack, named, progress) | own
+        what = f"{contract.run.name}, with its checkpoints and its export,"
+        require_room(files, writes_bytes, what)  # before any upload, and again with what is left
+        paths = inputs.place(
+            files, stack, named, progress, has_secret(kube, files.user, "hf_token")
+        )
+        require_room(files, writes_bytes, what)
+        return paths | own
 
     return submit_job(kube, stack.name, contract, limits, place)
 
@@ -87,41 +103,66 @@ def submit_job(
 ) -> Ref:
     """`place` puts its inputs on the lab, and returns those fields of its `Submission`."""
     user, lab = whoami(kube), limits.lab
-    queue = queue_of(lab, user) if lab.queue else None
+    require_priority(lab, user, contract.run.priority)
     if away := maintenance.in_maintenance(kube):
         state = maintenance.describe(away)
-        if not queue:  # only the queue can let it wait for longer than a start may take
+        if not lab.queue:  # only the queue can let it wait for longer than a start may take
             raise ZerolabError(state, "submit it after `zerolab node resume`")
         log.warning(
             "Note: %s. A job that does not fit the other nodes waits until that ends.", state
         )
-    presets = kube.call("GET", path_of("configmaps", NAMESPACE, published.PRESETS_MAP))["data"]
     # Kueue does not count a job that is older than the queue.
     outside = list_jobs(kube, f"!{QUEUE_LABEL}")
-    if not queue or any(map(is_active, outside)):
+    if not lab.queue or any(map(is_active, outside)):
         run = contract.run
         assert run.pods
         _wait_for_quota(
             kube, lab_name, job_total(run.pods, run.accelerator == "gpu", run.needs_ray)
         )
     with open_files(kube) as files:
-        paths, ref = place(files), Ref(contract.run.name, new_id())
+        paths, ref = place(files), Ref(contract.run.name, new_id(), user=user)
         submission = Submission(id=ref.id, folder=ref.folder, user=user, **paths)
         contract = contract.with_run(submission=submission)
-        manifest_of = ray_job if contract.run.needs_ray else plain_job
-        manifest = manifest_of(contract, limits.runtime, queue)
+        manifest = job_for(kube, contract, limits)
         # So that a refusal leaves no folder.
         kube.call("POST", collection_of(manifest), manifest, dryRun="All")
         remove_old_jobs(kube, files, user)
+        if contract.run.keeps_home and not files.stat(path := f"{LASTING_HOME}/{NO_METADATA_FILE}"):
+            files.write(path, "{}")
         for file, text in contract.files().items():
             files.write(f"{ref.folder}/{CONTRACT_FOLDER}/{file}", text)
+    create_job(kube, manifest, contract)
+    return ref
+
+
+def job_for(kube: Kube, contract: Contract, limits: Limits) -> Object:
+    user, lab = contract.submission.user, limits.lab
+    queue = queue_of(lab, user) if lab.queue else None
+    manifest_of = ray_job if contract.run.needs_ray else plain_job
+    return manifest_of(contract, Setting(limits.runtime, queue, own_names(kube, user)))
+
+
+def create_job(kube: Kube, manifest: Object, contract: Contract) -> None:
+    presets = kube.call("GET", path_of("configmaps", NAMESPACE, published.PRESETS_MAP))["data"]
+    maps = path_of("configmaps", namespace := manifest["metadata"]["namespace"])
+    # A pod mounts only what is in its namespace. `Limits` has checked that this is the lab's code.
+    if namespace != NAMESPACE and not kube.find(f"{maps}/{code_name()}"):
+        code = {"metadata": {"name": code_name()}, "immutable": True, "data": training_code()}
+        _create_once(kube, maps, code)
     job = kube.call("POST", collection_of(manifest), manifest)
     try:
-        kube.call("POST", path_of("configmaps", NAMESPACE), contract_map(contract, presets, job))
+        kube.call("POST", maps, contract_map(contract, presets, job))
     except BaseException:
         delete_job(kube, job)
         raise
-    return ref
+
+
+def _create_once(kube: Kube, collection: str, body: Object) -> None:
+    try:
+        kube.call("POST", collection, body)
+    except ApiError as error:
+        if error.status != HTTPStatus.CONFLICT:
+            raise
 
 
 def follow(kube: Kube, ref: Ref) -> Iterator[State]:
@@ -190,7 +231,9 @@ def _wait_for_quota(kube: Kube, lab_name: str, needed: Resources) -> None:
         jobs = filter(is_active, list_jobs(kube))
         with open_files(kube) as files:
             busy = [
-                ref for job in jobs if (ref := ref_of(job)) and not look(kube, files, ref).ended
+                ref
+                for job in jobs
+                if (ref := ref_of(job, files.user)) and not look(kube, files, ref).ended
             ]
         if busy or time.monotonic() > deadline:
             holder = f"{busy[0].run} {busy[0].id}" if busy else f"the pods in {NAMESPACE}"

@@ -33,7 +33,10 @@ def training_pod(
         "image": own_image or runtime.image,
         "env": [{"name": name, "value": value} for name, value in variables.items()],
         "resources": resources,
-        "securityContext": {"allowPrivilegeEscalation": False},
+        "securityContext": {
+            "allowPrivilegeEscalation": False,
+            "capabilities": {"drop": ["NET_RAW"]},
+        },
         "volumeMounts": [],
     }
     spec = {
