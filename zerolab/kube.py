@@ -224,7 +224,8 @@ class Process:
         while True:
             channel, data = self.frame()
             if channel != 1:
-                self._errors += data
+                # The status quotes the whole command, which would hide what that has printed.
+                self._errors += b"" if channel == 3 and self._errors else data
             elif data:
                 return data
 

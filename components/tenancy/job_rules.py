@@ -114,7 +114,10 @@ _PLAIN_JOB = _Kind(
     is_queued=f"object.metadata.?labels[?'{QUEUE_LABEL}'].hasValue()"
     " && !has(object.metadata.ownerReferences)",
     for_the_queue=[
-        ("object.spec.?suspend.orValue(false)", _cel("set spec.suspend, and the queue starts it"))
+        (
+            "object.spec.?suspend.orValue(false) == true",
+            _cel("set spec.suspend, and the queue starts it"),
+        )
     ],
     members_fields={
         "object.spec": (

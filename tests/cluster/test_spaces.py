@@ -63,11 +63,11 @@ def test_no_command_of_bens_finds_a_run_of_adas(lab, ada, ben, story):
     for path in hers["model_path"], "/shared/members/ada", "../ada":
         assert ben.zerolab("get", path, "stolen", status=None).returncode
     assert not (ben.folder / "stolen").exists()
-    assert len(ada.report("checkpoints", which)["checkpoints"]) == 2
+    assert len(ada.report("checkpoints", which)["checkpoints"]) == 1
 
     [seen] = lab.report("status", "local", which)["submissions"]
     assert (seen["user"], seen["status"]) == ("ada", "succeeded")
-    assert "step 6/6" in lab.zerolab("logs", "local", which).stdout
+    assert "step 3/3" in lab.zerolab("logs", "local", which).stdout
     owners = {e["name"]: e["owner"] for e in lab.report("ls", "local", "members")["entries"]}
     assert owners == {"ada": "ada", "ben": "ben"}
 

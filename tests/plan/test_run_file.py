@@ -129,6 +129,7 @@ def test_users_may_be_names_alone(tmp_path, users):
     [
         ({"users": ["Ada Lovelace"]}, "users.Ada Lovelace"),
         ({"users": ["admin"]}, "users.admin"),
+        ({"users": [f"student-{number}" for number in range(400)]}, "users"),
         ({"users": [{"name": "ada"}]}, "users"),
         ({"users": {"ada": {"gpus": 5}}}, "users.ada.gpus"),
         ({"users": {"ada": {"gpu": 1}}}, "users.ada.gpu"),

@@ -12,7 +12,7 @@ from zerolab.plan.cluster.hardware import Hardware, plan_hardware
 from zerolab.plan.cluster.kubernetes import KubernetesPlan, plan_kubernetes
 from zerolab.plan.cluster.network import NetworkPlan, plan_network
 from zerolab.plan.cluster.nodes import NodePlan
-from zerolab.plan.cluster.queue import check_queue
+from zerolab.plan.cluster.queue import check_member_count, check_queue
 from zerolab.plan.cluster.resources import FILES, Resources
 from zerolab.plan.cluster.runtime import Runtime, plan_runtime
 from zerolab.plan.cluster.storage import StoragePlan
@@ -69,6 +69,7 @@ def plan_lab(
     driver = plan_driver(lab, source, nodes, findings)
 
     check_queue(lab, hardware.quota, findings)
+    check_member_count(lab, sum(node.training for node in nodes.values()), hardware.quota, findings)
     paths = (RunPath(name, written_as=lab.written_name(name)) for name in lab.runs)
     runs = plan_runs(paths, hardware, models, files or {}, findings)
     if source == "sandbox" and lab.image:

@@ -51,7 +51,8 @@ def _is_reached(kube: Kube, member: str) -> bool:
     """A pod that may connect must get through, or a broken network would pass."""
     pods = kube.items(path_of("pods", SYSTEM_NAMESPACE), f"{APP_LABEL}={NODE_POD}")
     with open_files(kube, member) as theirs:
-        listening = theirs.ask("listen")
+        reply = theirs.ask("listen")
+        listening = {key: reply[key] for key in ("address", "port")}
         for pod in filter(is_ready, pods):
             with open_files_in(kube, SYSTEM_NAMESPACE, pod["metadata"]["name"]) as allowed:
                 if not allowed.ask("connects", **listening)["connected"]:

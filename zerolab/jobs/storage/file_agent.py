@@ -4,6 +4,7 @@ A request and a reply are each a line of JSON. One with `bytes` is followed by t
 """
 
 import contextlib
+import ctypes
 import errno
 import json
 import os
@@ -168,13 +169,16 @@ def append(path: str, data: bytes) -> Reply:
 
 def copy(path: str, to: str, offset: int, size: int) -> Reply:
     """By the server, where NFS and the filesystem can."""
+    # The Python of Ray's image is conda's, which is built without os.copy_file_range.
+    copy_range = ctypes.CDLL(None, use_errno=True).copy_file_range
     Path(to).parent.mkdir(parents=True, exist_ok=True)
     with Path(path).open("rb") as source, Path(to).open("r+b" if offset else "wb") as target:
-        end = offset + size
-        while done := os.copy_file_range(
-            source.fileno(), target.fileno(), end - offset, offset, offset
-        ):
-            offset += done
+        source.seek(offset)
+        target.seek(offset)
+        while done := copy_range(source.fileno(), None, target.fileno(), None, size, 0):
+            if done < 0:
+                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+            size -= done
         os.fsync(target.fileno())
     os.chmod(to, Path(path).stat().st_mode & 0o777 | 0o600)
     return {}

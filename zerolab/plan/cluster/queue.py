@@ -14,6 +14,8 @@ DEFAULT_QUEUE = "default"
 PRIORITIES: dict[Priority, int] = {"low": -100, "normal": 0, "high": 100}
 PODS_READY_MINUTES = 10
 """A job whose pods are not all running by then gives them up, and waits again."""
+_PODS_OF_A_NODE = 90
+"""Of kubelet's 110. The rest are for Kubernetes and the add-ons."""
 
 QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 PRIORITY_LABEL = "kueue.x-k8s.io/priority-class"
@@ -40,6 +42,18 @@ def check_queue(lab: Lab, quota: Resources | None, findings: Findings) -> None:
         if quota and limit and limit > quota.gpus:
             fix = f"use at most {quota.gpus}" if quota.gpus else "remove it"
             findings.problem(path, f"{limit} is more than the quota's {quota.gpus} GPUs", fix)
+
+
+def check_member_count(lab: Lab, nodes: int, quota: Resources | None, findings: Findings) -> None:
+    """`nodes` is how many train. Each member has a standing pod on one of them."""
+    most = max(0, nodes * _PODS_OF_A_NODE - (quota.pods if quota else 0))
+    if nodes and len(lab.users) > most:
+        findings.problem(
+            "users",
+            f"each of the {len(lab.users)} members needs a pod, "
+            f"and the nodes have room for {most} beside the quota's",
+            f"add a node, which holds {_PODS_OF_A_NODE} more, or lower quota.pods",
+        )
 
 
 def time_limit_s(path: RunPath, run: Run, lab: Lab, findings: Findings) -> int | None:
