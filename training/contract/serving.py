@@ -60,5 +60,5 @@ class Serving(Record):
 
 
 def key_digest(key: str) -> str:
-    """All that is stored of a server's API key, since members can read each other's contracts."""
+    """All that is stored of a server's API key."""
     return hashlib.sha256(key.encode()).hexdigest()

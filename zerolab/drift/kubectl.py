@@ -21,5 +21,6 @@ def kubectl(deployed: Deployed, item: Object, verb: str, *arguments: str) -> Com
     where, metadata = deployed.control_plane, item["metadata"]
     words = ["kubectl", "--kubeconfig", _ADMIN if where else deployed.kubeconfig]
     words += ["-n", metadata["namespace"]] if "namespace" in metadata else []
-    words += [verb, f"{item['kind'].lower()}/{metadata['name']}", *arguments]
+    target = item["kind"].lower(), metadata["name"]
+    words += [verb, *(target if verb == "taint" else ["/".join(target)]), *arguments]
     return Command(where or HERE, shlex.join(words))

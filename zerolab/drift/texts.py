@@ -9,7 +9,11 @@ from typing import Any
 
 HIDDEN = "(hidden)"
 _LONGEST = 240
-_WORD = r"(?:passw|passphrase|secret|token|credential|(?:api|access|private)[ _-]?key|\bauth\b)\w*"
+# NOPASSWD is a rule of sudo, and what follows it is what the reader must see.
+_WORD = (
+    r"(?:(?<!NO)passw|passphrase|secret|token|credential|(?:api|access|private)[ _-]?key"
+    r"|\bauth\b)\w*"
+)
 _SECRET_NAME = re.compile(_WORD, re.IGNORECASE)
 _HARMLESS = re.compile(r"true|false|\d{1,3}")
 # What stands before a secret: in a setting, in a container's env, in its arguments, in an address.

@@ -30,6 +30,7 @@ ADDED_SINCE = {
     "early_stopping": None,
     "report_to": [],
     "sweep": None,
+    "image": None,
 }
 
 
@@ -43,6 +44,9 @@ def test_a_released_job_opens_as_its_kind_with_every_value_that_it_uses(name):
         assert new["submission"].pop(key) is None
     for key in ("rslora", "dora", "adapter") if new.get("lora") else ():
         assert not new["lora"].pop(key)
+    if name == "serve":  # its `model` was a placeholder
+        assert not new.pop("model")["name"] and new["serving"]["engine"] == "transformers"
+        new["serving"] = {key: new["serving"][key] for key in old["serving"]}
     assert new == {key: old["script" if key == "code" else key] for key in new}
     assert read_job(job.model_dump_json().encode()) == job
 
