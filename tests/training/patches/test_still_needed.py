@@ -15,6 +15,7 @@ from deepspeed.runtime.fp16.unfused_optimizer import FP16_UnfusedOptimizer
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from zerolab.training.patches import deepspeed_start
+from zerolab.training.patches.offline_imports import import_bitsandbytes
 
 
 def public(kind, word):
@@ -102,3 +103,11 @@ def test_the_zero_3_loader_does_not_treat_weight_names_as_the_other_does():
     source = inspect.getsource(integration)
     assert "model_to_load._weight_conversions = weight_mapping" in source
     assert "ds_shape" not in source
+
+
+def test_bitsandbytes_repacks_for_some_cpus_whatever_type_is_asked_for():
+    import_bitsandbytes()
+    from bitsandbytes.nn import Linear4bit
+
+    assert "has_avx512bf16()" in inspect.getsource(Linear4bit.__init__)
+    assert not Linear4bit(64, 64).support_avx512bf16_for_cpu
