@@ -25,12 +25,14 @@ class FoldersProvider(dynamic.ResourceProvider):
 
     def check(self, _olds: Properties, _news: Properties) -> dynamic.CheckResult:
         # A preview may not know the kubeconfig yet.
-        if _olds.get("members") != _news["members"] and _news.get("kubeconfig"):
+        known = (each.get("kubeconfig") for each in (_news, _olds))
+        kubeconfig = next((text for text in known if isinstance(text, str)), None)
+        if _olds.get("members") != _news["members"] and kubeconfig:
             from zerolab.jobs.backends.cluster.membership import what_will_happen
             from zerolab.kube import Kube
 
             with contextlib.suppress(ZerolabError):
-                for line in what_will_happen(Kube(_news["kubeconfig"]), _leaving(_olds, _news)):
+                for line in what_will_happen(Kube(kubeconfig), _leaving(_olds, _news)):
                     warn(line)
         return dynamic.CheckResult(_news, [])
 

@@ -40,6 +40,12 @@ def test_a_member_serves_the_demos_model_and_ctrl_c_frees_the_quota(lab, ada):
             ("demo-server", "ada")
         ]
         assert (status["submissions"][-1]["message"], pods_in_use(lab)) == ("serving", 2)
+        namesake = "/shared/common/ben/demo"
+        assert "not being served" in ada.zerolab("serve", namesake, "--attach", status=1).stderr
+        for which in model, "demo":
+            attach = ada.start("zerolab", "serve", which, "--attach", "--port", "0", "--json")
+            with announced(attach, key) as attached:
+                assert attached.told["submission"] == server.told["submission"]
         assert key not in lab.kubectl("get", "jobs,configmaps", "-Ao", "yaml", secret=True).stdout
         health = server.told["cluster_url"].replace("/v1", "/health")
         fetch = "import sys, urllib.request as r; print(r.urlopen(sys.argv[1]).read())"

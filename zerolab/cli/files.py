@@ -150,10 +150,11 @@ def share(
 
     path = shared_path(source)
     name = name or posixpath.basename(path)
-    if path == SHARED or "/" in name or name.startswith("."):
-        raise UsageError(
-            f"{name} cannot be shared", "name a file or a folder, like runs/chat/ID/model"
-        )
+    if path == SHARED:
+        fix = "name a file or a folder, like runs/chat/ID/model"
+        raise UsageError(f"{path} cannot be shared whole", fix)
+    if "/" in name or name.startswith("."):
+        raise UsageError(f"the copy cannot be named {name}", "give a NAME with no / or first dot")
     with open_files(reach(stack)) as files, transfer_progress() as progress:
         target = f"{SHARED}/{COMMON}/{files.user}/{name}"
         if not (files.stat(path) and (entries := files.walk(path))):

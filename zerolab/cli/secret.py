@@ -28,7 +28,7 @@ def secret(
 
     if name not in (None, *LAB_SECRETS):
         # Without the word itself, which may be the secret.
-        raise UsageError("NAME is not the name of a secret", suggest(name or "", LAB_SECRETS))
+        raise UsageError("that is not the name of a secret", suggest(name or "", LAB_SECRETS))
     if delete and not name:
         raise UsageError("--delete needs NAME", f"use {either(LAB_SECRETS)}")
     user = whoami(kube := reach(stack))

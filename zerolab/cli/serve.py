@@ -294,7 +294,7 @@ def _serve_on_lab(
     limits, place = read_limits(kube), replace(_NO_FILE, name=lab)
     with target.open() as backend:
         export, user = exports.find_export(backend, target.run, how.others), backend.user
-        if other := servers.running(backend, export.name):
+        if other := servers.running(backend, export.source.name or export.name):
             err.print(f"Note: {other.id} serves {export.name} already; --attach would use that.")
     contract, plan = server_plans.plan_on_lab(limits, user, export, asked, wish)
     _show_plan(contract.run, plan, how)

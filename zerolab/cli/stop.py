@@ -15,6 +15,7 @@ from zerolab.cli.output import (
     out,
     print_json,
 )
+from zerolab.errors import UsageError
 
 
 def stop(
@@ -34,7 +35,12 @@ def stop(
 
     target = find_target(stack, which, here, output)
     with target.open() as backend:
-        refs = backend.newest_of_each(target.run)
+        try:
+            refs = backend.newest_of_each(target.run)
+        except UsageError:  # a folder or a hub model is no run
+            if not (server := servers.running(backend, target.run)):
+                raise
+            refs = [server]
         # The last first, or each would start as the one before it ends.
         active = [ref for ref in reversed(refs) if not backend.look(ref).ended]
         # A run that has ended may still be served.

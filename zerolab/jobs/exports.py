@@ -91,6 +91,8 @@ def find_export(backend: Backend, which: str, others: Sequence[str] = ()) -> Exp
             found = ask_hub(which, None)
             source = ModelSource(name=which, kind="hub", revision=found.revision)
             return replace(_export(which, "", Model("hub", None, found.config)), source=source)
+        if folder and not backend.files.stat(folder):
+            raise UsageError(f"there is no folder {folder}", "correct the path")
         if folder:
             export = _export(
                 name_like(posixpath.basename(folder)), folder, _read_model(folder, read)
@@ -182,7 +184,8 @@ def _export(name: str, folder: str, model: Model) -> Export:
 def _read_model(folder: str, read: Read) -> Model:
     if not (text := read(file := f"{folder}/config.json")):
         if read(f"{folder}/{CONFIG_FILE}"):
-            raise UsageError(f"{folder} is an adapter without its model", "name its run instead")
+            fix = "name its run; if that is another member's, have them share its merged model/"
+            raise UsageError(f"{folder} is an adapter without its model", fix)
         raise UsageError(
             f"{folder} has no config.json", "name the folder that save_pretrained wrote"
         )

@@ -6,9 +6,9 @@ from zerolab.errors import UsageError, ZerolabError
 from zerolab.jobs.backends.base import Backend
 from zerolab.jobs.backends.cluster.job_objects import job_name
 from zerolab.jobs.backends.cluster.pod_states import only_pod
-from zerolab.jobs.server_plans import server_name
 from zerolab.jobs.submissions import Ref, submitted_job
 from zerolab.kube import Kube
+from zerolab.lab.problems import either
 from zerolab.plan.published import SERVERS
 from zerolab.relay import relay
 from zerolab.training.contract.jobs import Serve
@@ -16,15 +16,30 @@ from zerolab.training.contract.serving import SERVE_PORT
 
 
 def running(backend: Backend, which: str) -> Ref | None:
-    """The server of the run `which`, or the one with that name or id. The user's own come first."""
-    refs = [
-        ref
-        for ref in backend.submissions(None)
-        if which in (ref.run, ref.id) or ref.run == server_name(which)
-        if isinstance(submitted_job(backend.files, ref), Serve) and not backend.look(ref).ended
-    ]
-    own = list(filter(backend.is_own, refs))
-    return (own or refs)[-1] if refs else None
+    """The server of that run, folder or hub model, or the one with that name or id.
+
+    The user's own come first.
+    """
+    is_a_run = any(ref.run == which for ref in backend.submissions(None))
+
+    def is_meant(ref: Ref, job: Serve) -> bool:
+        if "/" in which:
+            return job.model.name in (which, backend.model_folder(which))
+        # A folder's server has the folder's name, which may also be a run's.
+        is_named = job.serving.name == which and not (is_a_run and job.model.name)
+        return is_named or which in (ref.run, ref.id)
+
+    found = {
+        ref: job
+        for ref in sorted(backend.active(), key=lambda ref: ref.id)
+        if isinstance(job := submitted_job(backend.files, ref), Serve)
+        if is_meant(ref, job) and not backend.look(ref).ended
+    }
+    meant = list(filter(backend.is_own, found)) or list(found)
+    if len({found[ref].model.name for ref in meant}) > 1:
+        ways = either(f"{ref.id} for {found[ref].model.name or 'the run'}" for ref in meant)
+        raise UsageError(f"several models are served as {which}", f"use {ways}")
+    return meant[-1] if meant else None
 
 
 def listen(host: str, port: int) -> socket.socket:

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import asdict
+from importlib import metadata
 from typing import Any
 
 from zerolab.plan.cluster.runtime import training_code
@@ -86,6 +87,7 @@ def config_maps(plan: Plan) -> dict[str, dict[str, str]]:
             for name, node in plan.nodes.items()
             if node.training
         },
+        "release": metadata.version("zerolab"),
         "runtime": asdict(plan.runtime),
         "lab": {**lab, "queue": lab.get("queue", {}) if plan.lab.queue else False},
     }

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
+from importlib import metadata
 from typing import Any, Self
 
 from zerolab.errors import ZerolabError
@@ -40,8 +41,11 @@ class Limits:
     def parse(cls, text: str) -> Self:
         content = json.loads(text)
         if "lab" not in content or content["runtime"]["code"] != code_name():
+            theirs, ours = content.get("release", "0.1.0"), metadata.version("zerolab")
+            which = f"{theirs}, and this is {ours}"
+            which = f"another commit of {ours}" if theirs == ours else which
             raise ZerolabError(
-                "the lab was deployed with another release of zerolab than this one",
+                f"the lab was deployed with another release of zerolab: {which}",
                 "install the release that its administrator has, or have them run `pulumi up`",
             )
         return cls(content["lab"], Runtime(**content["runtime"]))

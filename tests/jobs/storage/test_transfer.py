@@ -73,3 +73,18 @@ def test_paths_stay_under_shared():
     for outside in "/etc/passwd", "../a", "/shared-2/a":
         with pytest.raises(ZerolabError, match="outside /shared"):
             shared_path(outside)
+
+
+def test_links_are_followed_both_ways_and_a_broken_one_is_named(tmp_path, shared, caplog):
+    for folder in "source", "elsewhere":
+        (tmp_path / folder).mkdir()
+    (tmp_path / "elsewhere/a").write_text("a")
+    for name, target in {"linked": "../elsewhere", "loop": ".", "broken": "nothing"}.items():
+        (tmp_path / "source" / name).symlink_to(target)
+    with local_files(shared) as files:
+        transfer.put(files, tmp_path / "source", "in", False, quiet)
+        (shared / "in/again").symlink_to("linked")
+        (shared / "in/loop").symlink_to(".")
+        transfer.get(files, "in", str(tmp_path / "back"), False, quiet)
+    assert contents(tmp_path / "back") == {"linked/a": b"a", "again/a": b"a"}
+    assert "link to nothing" in caplog.text and "source/broken" in caplog.text

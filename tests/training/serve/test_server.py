@@ -273,12 +273,16 @@ def test_it_ends_when_it_is_idle_and_not_before(tmp_path):
         assert server.running.result() is None
 
 
-def test_a_byte_fallback_tokenizer_and_adapters_beside_their_base(tmp_path):
-    base = write_reciter(tmp_path / "base")
-    adapters = {name: str(write_adapter(base, tmp_path / name, ord(name))) for name in "ab"}
-    prompt = list(range(270, 282))
-    with in_this_process(base, others=adapters, context=512, cache_tokens=2048) as server:
+def test_a_byte_fallback_tokenizer(tmp_path):
+    with in_this_process(write_reciter(tmp_path), context=512, cache_tokens=2048) as server:
         answers_in_any_script(server)
+
+
+def test_adapters_beside_their_base(tmp_path):
+    write_tiny_model(base := tmp_path / "base")
+    adapters = {name: str(write_adapter(base, tmp_path / name, ord(name))) for name in "ab"}
+    prompt = list(range(2, 14))
+    with in_this_process(base, others=adapters) as server:
         texts = set()
         for name, adapter in {"tiny": None, **adapters}.items():
             tokens, _ = by_peft(base, adapter, prompt, 6)

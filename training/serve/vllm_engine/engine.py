@@ -133,6 +133,7 @@ class VllmEngine:
 def _refusal(text: bytes) -> RefusalError:
     error = json.loads(text.removeprefix(b"data: ").partition(b"\n")[0])["error"]
     message, status = error["message"], error["code"]
+    message += "; `zerolab logs` has what vLLM said" * (status >= 500)
     code = "context_length_exceeded" if "maximum context length" in message else "invalid_value"
     return RefusalError(status, message, code if status < 500 else None, error["param"])
 

@@ -90,17 +90,25 @@ def listing(path: str, with_sizes: bool = False) -> Reply:
     return {"entries": entries}
 
 
+def _raise_denial(error: OSError) -> None:
+    if isinstance(error, PermissionError):
+        raise OSError(error.errno, f"{error.filename} in it may not be read")
+
+
 def walk(path: str) -> Reply:
     """Every file, by its path from `path`, which may be a file itself. Links are followed."""
     top = Path(path)
     found: list[Path] = []
-    for parent, folders, names in os.walk(top, followlinks=True):
+    for parent, folders, names in os.walk(top, onerror=_raise_denial, followlinks=True):
         here = Path(parent).resolve()
         loops = [name for name in folders if here.is_relative_to(Path(parent, name).resolve())]
         folders[:] = sorted(n for n in folders if not (n in loops or n.startswith(".partial-")))
         found += (Path(parent, name) for name in sorted(names) if not name.startswith(".partial-"))
     files = filter(Path.is_file, found if top.is_dir() else [top])
-    return {"entries": [{**describe(file), "name": str(file.relative_to(top))} for file in files]}
+    return {
+        "entries": [{**describe(file), "name": str(file.relative_to(top))} for file in files],
+        "broken": [str(file) for file in found if file.is_symlink() and not file.exists()],
+    }
 
 
 def submissions(path: str, pattern: str) -> Reply:
@@ -269,6 +277,8 @@ def answer(action: str, request: dict[str, Any]) -> Reply:
             return {
                 "error": f"only its owner can write there; use another path, or publish in {own}"
             }
+        if error.errno in (errno.EEXIST, errno.ENOTDIR):
+            return {"error": "that path has a file in the place of a folder"}
         return {"error": error.strerror or str(error)}
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import posixpath
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -15,6 +16,8 @@ from zerolab.jobs.storage.file_agent import Reply
 from zerolab.lab.schema import ADMINISTRATOR
 from zerolab.lab.stack import SHARED
 from zerolab.models.lock import is_shared
+
+log = logging.getLogger(__name__)
 
 CHUNK_BYTES = 4 * 2**20
 AGENT = Path(file_agent.__file__)
@@ -73,7 +76,10 @@ class Files(ABC):
         ]
 
     def walk(self, path: str) -> list[Entry]:
-        return [Entry(**entry) for entry in self.ask("walk", path=path)["entries"]]
+        reply = self.ask("walk", path=path)
+        for link in reply["broken"]:
+            log.warning("Left out, since it is a link to nothing: %s", link)
+        return [Entry(**entry) for entry in reply["entries"]]
 
     def room(self) -> Room:
         reply = self.ask("room")
@@ -108,7 +114,7 @@ class Files(ABC):
         reply = self._exchange(action, data, request)
         if "error" in reply:
             subject = request.get("target") or request.get("path") or request.get("name")
-            raise ZerolabError(f"{subject}: {reply['error']}")
+            raise ZerolabError(f"{str(subject).partition('/.partial-')[0]}: {reply['error']}")
         return reply
 
     @abstractmethod

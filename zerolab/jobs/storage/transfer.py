@@ -2,13 +2,14 @@
 
 import os
 import posixpath
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from rich.filesize import decimal
 
 from zerolab.errors import UsageError, ZerolabError
-from zerolab.jobs.storage.files import CHUNK_BYTES, Entry, Files, shared_path
+from zerolab.jobs.storage.files import CHUNK_BYTES, Files, LocalFiles, shared_path
+from zerolab.lab.units import format_size
 
 Progress = Callable[[str, int, int], None]
 """Takes what is being copied, the bytes done and the bytes in all."""
@@ -22,7 +23,7 @@ def put(
     progress: Progress,
     check_replaced: Callable[[list[str]], object] = len,
 ) -> list[str]:
-    """Like `cp -r`: into `target` if that is a folder or ends with a slash."""
+    """Like `cp -rL`: into `target` if that is a folder or ends with a slash."""
     if not source.exists():
         raise UsageError(f"{source} does not exist")
     path = shared_path(target)
@@ -30,8 +31,7 @@ def put(
         path = posixpath.join(path, Path(os.path.abspath(source)).name)
     pairs = [(source, path)]
     if source.is_dir():
-        inside = (file for file in sorted(source.rglob("*")) if file.is_file())
-        pairs = [(file, f"{path}/{file.relative_to(source).as_posix()}") for file in inside]
+        pairs = [(source / e.name, f"{path}/{e.name}") for e in LocalFiles().walk(str(source))]
     existing = [to for _, to in pairs if files.stat(to)]
     _refuse_to_replace([] if force else existing)
     check_replaced(existing)
@@ -41,11 +41,12 @@ def put(
 
 def require_room(files: Files, size_bytes: int, what: str) -> None:
     if size_bytes > (room := files.room()).free_bytes:
-        whose = "your limit of" if room.is_of_the_limit else "/shared's"
+        whose = f"/shared's {decimal(room.size_bytes)}"
+        whose = f"your limit of {format_size(room.size_bytes)}" if room.is_of_the_limit else whose
         more = f", or ask for a higher users.{files.user}.storage" * room.is_of_the_limit
         raise ZerolabError(
-            f"{what} needs {decimal(size_bytes)}, and {decimal(room.free_bytes)} is left of "
-            f"{whose} {decimal(room.size_bytes)}",
+            f"{what} needs {decimal(size_bytes)}, "
+            f"and {decimal(room.free_bytes)} is left of {whose}",
             f"make room with `zerolab ls`, `zerolab rm` and `zerolab checkpoints --prune`{more}",
         )
 
@@ -71,7 +72,7 @@ def upload(files: Files, pairs: Sequence[tuple[Path, str]], label: str, progress
 
 
 def get(files: Files, source: str, target: str, force: bool, progress: Progress) -> list[Path]:
-    """Like `cp -r`: into `target` if that is a folder or ends with a slash."""
+    """Like `cp -rL`: into `target` if that is a folder or ends with a slash."""
     path = shared_path(source)
     if not (top := files.stat(path)):
         raise UsageError(
@@ -81,7 +82,7 @@ def get(files: Files, source: str, target: str, force: bool, progress: Progress)
     here = Path(target)
     if target.endswith("/") or here.is_dir():
         here /= top.name
-    found = list(_walk(files, path, top, here))
+    found = [(posixpath.normpath(f"{path}/{e.name}"), e, here / e.name) for e in files.walk(path)]
     _refuse_to_replace([to for _, _, to in found if not force and to.exists()])
     done, total = 0, sum(entry.size for _, entry, _ in found)
     for remote, _, local in found:
@@ -96,14 +97,6 @@ def get(files: Files, source: str, target: str, force: bool, progress: Progress)
         finally:
             draft.unlink(missing_ok=True)
     return [local for _, _, local in found]
-
-
-def _walk(files: Files, path: str, entry: Entry, local: Path) -> Iterator[tuple[str, Entry, Path]]:
-    if not entry.folder:
-        yield path, entry, local
-        return
-    for child in files.listing(path):
-        yield from _walk(files, f"{path}/{child.name}", child, local / child.name)
 
 
 def _refuse_to_replace(existing: Sequence[object]) -> None:
