@@ -90,7 +90,10 @@ def test_the_parameters_of_both_engines_work(server):
     assert text(top_p=0, stop=[""], user="ada") == text(temperature=0)
     assert text(logit_bias={300: 100}, n=2) == ["G" * 12] * 2
     assert server.complete("abc", extra_body={"ignore_eos": True}).usage.completion_tokens == 16
-    assert text(extra_body={"structured_outputs": {"choice": ["yes"]}}) == ["yes"]
+    choice = {"structured_outputs": {"choice": ["yes"]}}
+    assert server.chat("zh", temperature=0, extra_body=choice).choices[0].message.content == "yes"
+    with pytest.raises(openai.BadRequestError, match="--reasoning-parser none"):
+        text(extra_body=choice)
     [echoed] = server.complete("abc", echo=True, logprobs=1, max_tokens=0).choices
     assert (echoed.text, len(echoed.logprobs.token_logprobs)) == ("abc", 3)
 

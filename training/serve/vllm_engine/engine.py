@@ -154,7 +154,8 @@ def _with_parsers(
 
     def as_served(parsers: Parsers) -> Parsers:
         suits = settings.tool_parser or parsers.tools == tools
-        return replace(parsers, tools=options["tool-call-parser"] if suits else None)
+        for_tools = options["tool-call-parser"] if suits else None
+        return replace(parsers, tools=for_tools, reasoning=options["reasoning-parser"])
 
     return {name: (model, as_served(own[name])) for name, model in models.items()}, options
 

@@ -31,6 +31,10 @@ def for_vllm(request: AnyRequest, model: ServedModel, parsers: Parsers) -> Json:
         body["stop_token_ids"] = [*asked, *model.stop_tokens]
     if isinstance(request, ChatRequest):
         return body | _chat(request, model, parsers)
+    for name in ("structured_outputs", "response_format") if parsers.reasoning else ():
+        if body.get(name) not in (None, {"type": "text"}):
+            why = "vLLM would apply it only after the model's reasoning, and a completion has none"
+            raise unsupported(name, f"{why}; use chat, or serve with --reasoning-parser none")
     start = model.tokenizer.bos_token
     has_start = start and all(isinstance(p, str) and p.startswith(start) for p in request.prompt)
     return body | {"add_special_tokens": not has_start}
@@ -44,7 +48,9 @@ def _chat(request: ChatRequest, model: ServedModel, parsers: Parsers) -> Json:
     if "reasoning_effort" in extras and not model.reads("reasoning_effort"):
         raise unsupported("reasoning_effort", f"{request.model} has no such setting; leave it out")
     thinking = {} if parsers.thinks is None else {"enable_thinking": parsers.thinks}
-    changes: Json = {"chat_template_kwargs": thinking | request.chat_template_kwargs}
+    # As they were written, like those in training. vLLM would reorder keys, and add null ones.
+    tools = {"tools": extras["tools"]} if extras.get("tools") else {}
+    changes: Json = {"chat_template_kwargs": thinking | request.chat_template_kwargs | tools}
     if not model.template:
         return changes | {"chat_template": _JOINED, "add_special_tokens": True}
     # vLLM would take the base's.
