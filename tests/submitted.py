@@ -56,10 +56,10 @@ class Submitted:
         self.lab.kubectl("delete", "pod", pod["metadata"]["name"], "--grace-period=0", "--force")
 
 
-def unbroken(lab, steps, run="mortal"):
+def unbroken(lab, steps, run="mortal", **keys):
     stack = yaml.safe_load(lab.stack_file().read_text())["config"]["zerolab:lab"]
     runs = {"whole": {**stack["runs"][run], "steps": steps, "workers": 2, "long_rows": "cut"}}
-    runs["whole"]["checkpoint_steps"] = steps
+    runs["whole"] |= {"checkpoint_steps": steps, **keys}
     file = lab.stack_file("whole")
     file.write_text(yaml.safe_dump({"config": {"zerolab:lab": {"kubeconfig": "k", "runs": runs}}}))
     command = [sys.executable, "-m", "zerolab", "train", file, "whole", "--here", "--json"]

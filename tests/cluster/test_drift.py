@@ -46,7 +46,7 @@ def test_an_untouched_lab_is_clean_ten_times_running_and_nothing_is_written(lab,
     wait_until(
         lambda: any(f.stat().st_size for f in runs.glob("endless/*/metrics.jsonl")), "a step"
     )
-    for _ in range(2):
+    for _ in range(9):
         assert_clean(lab)
     ada.zerolab("stop", "endless")
     ben.kube.call("DELETE", f"{ben.plain_jobs}/sleeper", propagationPolicy="Background")

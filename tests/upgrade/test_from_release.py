@@ -175,7 +175,8 @@ def test_the_old_run_is_listed_and_its_checkpoint_resumes(lab):
     assert lab.report("train", "local", run.id, "--attach")["status"] == "succeeded"
     assert run.starts() == [5]
     losses = losses_in(run.folder / "metrics.jsonl")
-    assert losses == pytest.approx(unbroken(lab, 8, "tiny"), abs=1e-4)
+    expected = unbroken(lab, 8, "tiny", warmup_steps=0, decay="constant")  # the release's defaults
+    assert losses == pytest.approx(expected, abs=1e-4)
 
 
 def test_skipping_a_minor_version_is_refused_with_the_steps(lab):
