@@ -4,6 +4,7 @@
 # A project is a member's private folder and what they have published. Its id comes from the
 # private folder's inode, so a new member of an old name is not charged for the old files.
 
+# shellcheck disable=SC2153
 quota() { xfs_quota -x -c "$1" "$FOLDER"; }
 
 is_enforced() { [[ ,$(findmnt --noheadings --output OPTIONS --mountpoint "$FOLDER"), == *,prjquota,* ]]; }
@@ -45,6 +46,7 @@ check() {
   local entry
   for entry in $LIMITS; do
     # XFS rounds up to its blocks of 4 KiB.
+    # shellcheck disable=SC2017  # whole blocks of 4 KiB
     expect "storage limit of ${entry%:*}, in KiB" $(((${entry#*:} + 4095) / 4096 * 4)) \
       "$(limit_kib "$(project_of "${entry%:*}")" | grep . || echo 0)"
   done

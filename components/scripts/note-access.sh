@@ -46,6 +46,7 @@ facts() {
     undo="rm ${file@Q}"
     [[ ! -e $noted$file ]] || undo="cp -p ${noted@Q}${file@Q} ${file@Q}"
     [[ $file != /etc/exports* ]] || undo+=" && exportfs -ra"
+    # shellcheck disable=SC2094
     while read -r line || [[ $line ]]; do
       [[ ! $line || $line =~ ^#($|[^i0-9]) ]] || fact "$file" "$line" "$undo"
     done <"$file"
