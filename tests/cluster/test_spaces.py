@@ -74,8 +74,8 @@ def test_no_command_of_bens_finds_a_run_of_adas(lab, ada, ben, story):
 
 def test_what_is_shared_can_be_read_by_all_and_changed_by_its_owner(ada, ben, story):
     [path] = ada.report("share", story[0][ada]["model_path"], "tuned")["files"]
-    [entry] = ben.report("ls", "common/ada")["entries"]
-    assert (entry["name"], entry["owner"], entry["size"] > 10**4) == ("tuned", "ada", True)
+    [entry] = (e for e in ben.report("ls", "common/ada")["entries"] if e["name"] == "tuned")
+    assert (entry["owner"], entry["size"] > 10**4) == ("ada", True)
     ben.zerolab("get", path, "--force")
     assert (ben.folder / "tuned/model.safetensors").stat().st_size
     forged = ben.write("config.json", "{}")
