@@ -19,8 +19,8 @@ def pod(network: Network) -> dict[str, object]:
     options = {
         **dict.fromkeys(("run-router", "run-service-proxy", "enable-cni"), "false"),
         "run-firewall": "true",
-        # Or a new pod would be open to all until its own rules are written.
-        "netpol-default-deny": "true",
+        # Without netpol-default-deny, which takes flannel's own address for a pod without rules,
+        # and so keeps a node, and the API server, from the pods of all others.
         "service-cluster-ip-range": network.service_cidr,
         "health-addr": "127.0.0.1",
     }

@@ -3,6 +3,8 @@ import json
 import pytest
 from lab_project import UP
 
+from zerolab.jobs.backends.cluster.connect import open_files_in
+
 CHECKS = (
     "kubernetes",
     "nodes",
@@ -103,6 +105,16 @@ def test_a_machine_with_another_host_key_is_refused(lab):
         )
     assert result.returncode != 0
     assert "another host key" in result.stdout
+
+
+def test_the_control_plane_reaches_a_pod_on_another_node(lab):
+    """As the API server must, for Kueue's webhooks and for Prometheus."""
+    pods = lab.objects(
+        "pods", "--namespace=zerolab-system", "--field-selector=spec.nodeName=worker-1"
+    )
+    [name] = (n for pod in pods if (n := pod["metadata"]["name"]).startswith("zerolab-node-"))
+    with open_files_in(lab.kube, "zerolab-system", name) as files:
+        lab.on("cp-1", "bash", "-c", "</dev/tcp/{address}/{port}".format(**files.ask("listen")))
 
 
 def test_a_pod_cannot_mount_the_node(lab):
