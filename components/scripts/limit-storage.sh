@@ -46,7 +46,7 @@ check() {
   local entry
   for entry in $LIMITS; do
     # XFS rounds up to its blocks of 4 KiB.
-    # shellcheck disable=SC2017  # whole blocks of 4 KiB
+    # shellcheck disable=SC2017
     expect "storage limit of ${entry%:*}, in KiB" $(((${entry#*:} + 4095) / 4096 * 4)) \
       "$(limit_kib "$(project_of "${entry%:*}")" | grep . || echo 0)"
   done

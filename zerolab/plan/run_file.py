@@ -42,8 +42,9 @@ class Limits:
         content = json.loads(text)
         if "lab" not in content or content["runtime"]["code"] != code_name():
             theirs, ours = content.get("release", "0.1.0"), metadata.version("zerolab")
-            which = f"{theirs}, and this is {ours}"
-            which = f"another commit of {ours}" if theirs == ours else which
+            which = (
+                f"another commit of {ours}" if theirs == ours else f"{theirs}, and this is {ours}"
+            )
             raise ZerolabError(
                 f"the lab was deployed with another release of zerolab: {which}",
                 "install the release that its administrator has, or have them run `pulumi up`",

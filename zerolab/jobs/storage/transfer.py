@@ -41,9 +41,10 @@ def put(
 
 def require_room(files: Files, size_bytes: int, what: str) -> None:
     if size_bytes > (room := files.room()).free_bytes:
-        whose = f"/shared's {decimal(room.size_bytes)}"
-        whose = f"your limit of {format_size(room.size_bytes)}" if room.is_of_the_limit else whose
-        more = f", or ask for a higher users.{files.user}.storage" * room.is_of_the_limit
+        whose, more = f"/shared's {decimal(room.size_bytes)}", ""
+        if room.is_of_the_limit:
+            whose = f"your limit of {format_size(room.size_bytes)}"
+            more = f", or ask for a higher users.{files.user}.storage"
         raise ZerolabError(
             f"{what} needs {decimal(size_bytes)}, "
             f"and {decimal(room.free_bytes)} is left of {whose}",
