@@ -37,7 +37,7 @@ test-faults: cluster-setup ## The same lab with its parts killed, frozen and reb
 	pytest tests/cluster -m "long or before_long"
 
 cluster-setup: lab-setup
-	@demo/prepare-host.sh gcc:build-essential
+	@demo/prepare-host.sh gcc:build-essential chromium:chromium rsync:rsync
 	PYTHONPATH=tests python -m gpu_kit
 	PYTHONPATH=tests python -m installs
 	PYTHONPATH=tests python -m prometheus

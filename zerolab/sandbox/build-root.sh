@@ -9,7 +9,7 @@ umask 022
 chmod 755 "$root"
 
 debootstrap --variant=minbase \
-  --include=systemd,systemd-sysv,dbus,openssh-server,sudo,containerd,runc,etcd-server,etcd-client,iptables,ipset,nftables,iproute2,procps,kmod,ca-certificates \
+  --include=systemd,systemd-sysv,dbus,openssh-server,sudo,containerd,runc,etcd-server,etcd-client,iptables,ipset,nftables,iproute2,procps,kmod,ca-certificates,rsync,tmux \
   "$2" "$root"
 rm -rf "$root"/var/cache/apt/archives/*.deb "$root"/var/lib/apt/lists/* "$root"/usr/share/{doc,man,locale}/* "$root"/etc/ssh/ssh_host_*
 : >"$root/etc/machine-id"
