@@ -63,6 +63,7 @@ benchmark: lab-setup
 	python benchmarks/deploy.py
 	PYTHONPATH=tests python benchmarks/scale.py
 	PYTHONPATH=tests python benchmarks/members.py
+	PYTHONPATH=tests python benchmarks/start.py
 	PYTHONPATH=tests python benchmarks/planning.py
 	python benchmarks/training.py
 	python benchmarks/tuning.py

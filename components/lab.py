@@ -65,7 +65,9 @@ def declare_lab(stack: Stack, plan: Plan) -> dict[str, pulumi.Input[object]]:
     spaces = MemberSpaces("spaces", plan, nfs_server, after(*operators))
     queue = []
     if plan.lab.queue:
-        queue.append(Queue("queue", plan, *namespaces, spaces.namespaces, after(*operators)))
+        queue.append(
+            Queue("queue", plan, nfs_server, *namespaces, spaces.namespaces, after(*operators))
+        )
     runtime = TrainingRuntime(
         "runtime", plan, nfs_server, kuberay.namespace, space, secrets, after()
     )

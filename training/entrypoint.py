@@ -4,14 +4,15 @@ python -m zerolab.training.entrypoint [FOLDER]
 """
 
 import os
-import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
-from zerolab.training.contract import checkpoint_files, pausing
+from zerolab.training.contract import checkpoint_files, events, pausing
+from zerolab.training.contract.events import Phase, Restart
 from zerolab.training.contract.folder import CHECKPOINT_FOLDER, DATA_FILE, LOG_FILE, RESULT_FILE
-from zerolab.training.contract.jobs import Evaluate, Script, Serve, Train
+from zerolab.training.contract.jobs import Evaluate, Script, Serve, Shell, Train
 from zerolab.training.contract.results import DataReport, Result
 from zerolab.training.contract.spec import MOUNT_PATH, Contract
 from zerolab.training.errors import StoppedError
@@ -54,6 +55,7 @@ def main(contract_folder: Path) -> int:
         exported_step=None if error else _exported_step(contract),
         stepped_down=tuple(fallbacks.taken(contract)),
         data=DataReport.model_validate_json(counted.read_bytes()) if counted.exists() else None,
+        time=round(time.time(), 2),
     )
     if memory := peaks.merge(contract):
         print(peaks.comparison(memory), flush=True)
@@ -81,10 +83,17 @@ def _copy_output_to(log: Path) -> None:
 
 def _run(contract: Contract) -> str:
     """Returns why it failed, if it did. Each kind imports only the libraries that it needs."""
-    if not pausing.end(Path(contract.submission.folder)) and not restarts.may_start(contract):
+    folder = Path(contract.submission.folder)
+    before, cause = events.read(folder), "it was paused, as for a node's maintenance"
+    if not pausing.end(folder):
         lost = "the Ray head" if contract.run.needs_ray else "its pod"
-        cause = f"{lost} was lost, or ran out of memory; `kubectl describe node` may say why"
-        return restarts.gave_up(contract, cause)
+        cause = f"{lost} was lost, or ran out of memory"
+        if not restarts.may_start(contract):
+            return restarts.gave_up(contract, f"{cause}; `kubectl describe node` may say why")
+    elif before and before[-1].phase == Phase.WAITING:
+        cause = "it was preempted"
+    restart = Restart(step=restarts.newest_step(contract), cause=cause) if before else None
+    events.record(folder, Phase.BEGUN, restart)
     match contract.run:
         case Train():
             from zerolab.training.launch import training
@@ -102,9 +111,9 @@ def _run(contract: Contract) -> str:
             from zerolab.training.launch import evaluation
 
             return evaluation.run(contract.of_kind(Evaluate))
-    print("waiting for the shell to end", flush=True)
-    signal.pause()
-    return ""
+    from zerolab.training.interactive import session
+
+    return session.run(contract.of_kind(Shell))
 
 
 if __name__ == "__main__":

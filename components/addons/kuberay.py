@@ -76,6 +76,8 @@ def _pod(watched: Sequence[str]) -> dict[str, object]:
                     "--enable-leader-election=false",
                     f"--watch-namespace={','.join(watched)}",
                 ],
+                # Our workers wait for their head themselves, and `ray start` tries again too.
+                "env": [{"name": "ENABLE_INIT_CONTAINER_INJECTION", "value": "false"}],
                 "readinessProbe": {
                     "httpGet": {"path": "/readyz", "port": 8082},
                     "periodSeconds": 2,

@@ -12,6 +12,7 @@ from zerolab.components.tenancy.file_pods import (
     environment,
     file_pod,
     idle_pod,
+    whole_export,
 )
 from zerolab.components.tenancy.training_space import TrainingSpace
 from zerolab.lab.schema import ADMINISTRATOR
@@ -60,13 +61,9 @@ class TrainingRuntime(pulumi.ComponentResource):
         self.register_outputs({})
 
 
-def _nfs(plan: Plan, nfs_server: str) -> dict[str, object]:
-    return {"name": "shared", "nfs": {"server": nfs_server, "path": plan.storage.path}}
-
-
 def _model_cache_pod(plan: Plan, nfs_server: str) -> dict[str, object]:
     resources = {"requests": {"cpu": "5m", "memory": "32Mi"}, "limits": {"memory": "2Gi"}}
-    pod = idle_pod(plan, resources, _nfs(plan, nfs_server))
+    pod = idle_pod(plan, resources, whole_export(plan, nfs_server))
     [container] = pod["containers"]
     container["name"] = MODEL_CACHE
     container["command"] = [
@@ -88,7 +85,7 @@ def _model_cache_pod(plan: Plan, nfs_server: str) -> dict[str, object]:
 def _node_pod(plan: Plan, nfs_server: str) -> dict[str, object]:
     """Installs the environment, then stays so that `zerolab verify` can look from each node."""
     resources = {"requests": {"cpu": "10m", "memory": "32Mi"}}
-    shared = _nfs(plan, nfs_server)
+    shared = whole_export(plan, nfs_server)
     environments = {"path": runtime.ENVIRONMENTS_ON_NODE, "type": "DirectoryOrCreate"}
     install = {
         "name": "install",

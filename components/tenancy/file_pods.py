@@ -2,6 +2,7 @@
 
 import base64
 from collections.abc import Iterable
+from pathlib import Path
 
 import pulumi
 
@@ -15,11 +16,12 @@ from zerolab.components.cluster.manifests import (
 )
 from zerolab.components.tenancy.training_space import NFS_OPTIONS
 from zerolab.lab.schema import ADMINISTRATOR
+from zerolab.lab.stack import SHARED
 from zerolab.plan.cluster import runtime
 from zerolab.plan.cluster.resources import FILES, GPU
 from zerolab.plan.planner import Plan
-from zerolab.plan.published import FILES_POD, LAB_SECRETS, SHARED_CLAIM
-from zerolab.plan.spaces import volume_mounts
+from zerolab.plan.published import ENVIRONMENTS_CLAIM, FILES_POD, LAB_SECRETS, SHARED_CLAIM
+from zerolab.plan.spaces import NOTIFY_SETTINGS, RECORDS, volume_mounts
 
 # The first pull of the image and the first install fetch over 10 GB together.
 FIRST_START_S = 3600
@@ -27,6 +29,11 @@ FIRST_START_S = 3600
 
 def environment(variables: dict[str, str]) -> list[dict[str, str]] | None:
     return [{"name": name, "value": value} for name, value in variables.items() if value] or None
+
+
+def whole_export(plan: Plan, nfs_server: str) -> Manifest:
+    """As a volume, for the lab's own pods, which have no claim."""
+    return {"name": "shared", "nfs": {"server": nfs_server, "path": plan.storage.path}}
 
 
 def idle_pod(plan: Plan, resources: object, shared: object, user: str = ADMINISTRATOR) -> Manifest:
@@ -64,11 +71,35 @@ def file_pod(plan: Plan, user: str) -> Manifest:
         resources["limits"]["cpu"] = "1"
     volume = {"name": "shared", "persistentVolumeClaim": {"claimName": SHARED_CLAIM}}
     pod = idle_pod(plan, resources, volume, user)
+    if plan.lab.queue:
+        _add_notifier(pod, plan, user)
     made = workload("Deployment", FILES_POD, pod, FIRST_START_S, strategy={"type": "Recreate"})
     # A pod keeps the mount that it started with, so new options need a new pod.
     mounted_with = {"zerolab.io/nfs-options": ",".join(NFS_OPTIONS)}
     made["spec"]["template"]["metadata"]["annotations"] = mounted_with
     return made
+
+
+def _add_notifier(pod: Manifest, plan: Plan, user: str) -> None:
+    """Bash waits for news, since Python would hold its memory for each member all the time."""
+    [container] = pod["containers"]
+    variables = {
+        **plan.runtime.variables,
+        "NOTIFIER": Path(__file__).with_name("notifier.py").read_text("utf-8"),
+        "PYTHON": f"{runtime.ENVIRONMENTS_IN_POD}/{plan.runtime.environment}/bin/python",
+        "NEWS": f"{SHARED}/{RECORDS}/news/{user}.jsonl",
+        "SETTINGS": NOTIFY_SETTINGS,
+    }
+    known = {each["name"]: each["value"] for each in container["env"] or ()}
+    container["env"] = environment(known | variables)
+    is_due = "[[ -s $SETTINGS && $NEWS -nt $SETTINGS.told ]]"
+    send = '"$PYTHON" -c "$NOTIFIER" || sleep 60'
+    container["command"] = ["bash", "-c", f"while sleep 5; do if {is_due}; then {send}; fi; done"]
+    claim = {"claimName": ENVIRONMENTS_CLAIM, "readOnly": True}
+    pod["volumes"].append({"name": "environments", "persistentVolumeClaim": claim})
+    container["volumeMounts"].append(
+        {"name": "environments", "mountPath": runtime.ENVIRONMENTS_IN_POD, "readOnly": True}
+    )
 
 
 def declare_secrets(

@@ -8,6 +8,7 @@ from zerolab.lab.problems import either
 from zerolab.lab.units import MIB, format_cpu, format_duration, format_size
 from zerolab.plan.cluster.queue import (
     DEFAULT_QUEUE,
+    LOW_QUEUE,
     PRIORITIES,
     PRIORITY_LABEL,
     QUEUE_LABEL,
@@ -16,10 +17,12 @@ from zerolab.plan.cluster.queue import (
 from zerolab.plan.cluster.resources import GPU, Resources
 from zerolab.plan.planner import Plan
 from zerolab.plan.published import (
+    ENDED_LABEL,
     ENVIRONMENTS_CLAIM,
     MEMBER_USERNAME,
     SCRATCH_CLAIM,
     SHARED_CLAIM,
+    SUBMITTER_LABEL,
     USER_LABEL,
 )
 from zerolab.plan.spaces import MEMBER_NAMESPACE, Mount, mounts_of
@@ -170,6 +173,16 @@ def _for_the_queue(kind: _Kind, plan: Plan, size: Resources, queues: list[str]) 
             f"variables.labels[?'{PRIORITY_LABEL}'].orValue('normal') in {_cel(list(PRIORITIES))}",
             _cel(f"set its label {PRIORITY_LABEL} to {either(PRIORITIES)}"),
         ),
+        (
+            f"variables.queue != '{LOW_QUEUE}'"
+            f" || variables.labels[?'{PRIORITY_LABEL}'].orValue('') == 'low'",
+            _cel(f"in the queue {LOW_QUEUE}, set its label {PRIORITY_LABEL} to low"),
+        ),
+        # With one of these, `status` and the keeper would not see it.
+        *(
+            (f"!('{label}' in variables.labels)", _cel(f"remove its label {label}"))
+            for label in (ENDED_LABEL, SUBMITTER_LABEL)
+        ),
         *kind.for_the_queue,
         (
             _each_container(
@@ -295,7 +308,7 @@ def _for_members(kind: _Kind, plan: Plan) -> list[Policy]:
             for place, keys in kind.members_fields.items()
         ),
         (
-            f"variables.queue == {own_queue}",
+            f"variables.queue in ['{LOW_QUEUE}', {own_queue}]",
             f"'give it the label {QUEUE_LABEL}: ' + {own_queue}",
         ),
         (

@@ -177,7 +177,7 @@ class TestALongRun:
             return lab.report("status", "local", waiting)["submissions"][0]
 
         wait_until(lambda: "other jobs hold the" in state()["message"], "Kueue's answer", 60)
-        assert (state()["status"], state()["queued"]) == ("starting", True)
+        assert (state()["status"], state()["queued"]) == ("queued", True)
         assert lab.objects("pods", "-l", f"zerolab.io/submission={waiting}") == []
         assert lab.report("stop", "local", waiting)["status"] == "stopped"
 

@@ -1,13 +1,10 @@
 """What a member can do with only the package and a kubeconfig, and what they cannot."""
 
 import json
-import os
-import pty
 import shutil
-import subprocess
 
 import pytest
-from lab_project import UP, kill, wait_until
+from lab_project import UP, wait_until
 from labs import ROOT
 from members import Member, hand_made, plain_hand_made, refusal
 from reference import SETTINGS, losses_in, train_plainly
@@ -103,37 +100,6 @@ def test_a_dry_run_refuses_what_a_submission_would(ada, trained, run):
     assert "there is no file" in refused.stderr
 
 
-def test_a_shell_comes_through_the_queue_and_frees_its_pod(lab, ada):
-    ours, theirs = pty.openpty()
-    streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
-    with subprocess.Popen(["zerolab", "shell"], env=ada.env, cwd=ada.folder, **streams) as process:
-        try:
-            os.close(theirs)
-            seen = b""
-            while b"outlives it" not in seen:
-                seen += os.read(ours, 1000)
-            while b":/shared$" not in seen:
-                seen += os.read(ours, 1000)
-            [entry] = lab.report("status", "local")["queue"]
-            os.write(ours, b"ls /opt/deepspeed-config | grep -c run.json >seen; exit 7\r")
-            assert process.wait(120) == 7
-        finally:
-            kill(process)
-            os.close(ours)
-    assert (entry["user"], entry["run"]) == ("ada", "shell")
-    assert [e["size"] for e in ada.report("ls", "seen")["entries"]] == [2]
-    wait_until(
-        lambda: not lab.objects("pods", "-A", "-l", "zerolab.io/run=shell"), "the pods to go"
-    )
-
-
-@pytest.mark.long
-def test_a_shell_ends_at_its_time_limit(ada):
-    ended = ada.zerolab("shell", "--time", "150s", "-c", "echo begun; sleep 900", status=None)
-    assert ended.returncode and "begun" in ended.stdout
-    assert "time limit of 150s" in ended.stderr
-
-
 KUEUE = "kueue.x-k8s.io/v1beta2"
 
 
@@ -211,6 +177,8 @@ def with_security(**context):
         ({"labels": {"kueue.x-k8s.io/prebuilt-workload-name": "a"}}, "only its priority"),
         # These hold for the administrator too.
         ({"labels": {"kueue.x-k8s.io/priority-class": "urgent"}}, "low, normal or high"),
+        ({"labels": {"kueue.x-k8s.io/queue-name": "low"}}, "priority-class to low"),
+        ({"labels": {"zerolab.io/ended": "true"}}, "remove its label"),
         ({"spec": {"activeDeadlineSeconds": 7201}}, "may run for 2h"),
         ({"container": {"resources": {"limits": {"cpu": 1, "memory": "90Gi"}}}}, "of memory"),
         ({"container": {"resources": {"limits": {"cpu": 4, "memory": "1Gi"}}}}, "0m CPU"),

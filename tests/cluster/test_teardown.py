@@ -119,9 +119,10 @@ def test_the_same_machines_as_ssh_hosts(lab):
     assert "belongs to the lab zerolab/hosts" in lab.pulumi(*UP, status=None).stdout
 
 
-def test_a_member_at_their_gpu_limit_waits_and_another_passes(lab):
+def test_a_member_at_their_gpu_limit_waits_or_borrows_with_low_and_another_passes(lab):
     def create(name, gpus, queue, **options):
-        job = hand_made(name, gpus, labels={"kueue.x-k8s.io/queue-name": queue})
+        labels = {"kueue.x-k8s.io/priority-class": "low"} if queue == "low" else {}
+        job = hand_made(name, gpus, labels={"kueue.x-k8s.io/queue-name": queue, **labels})
         (lab.folder / ".zerolab/sandbox/local/exports/10.200.0.10/job.json").write_text(
             json.dumps(job)
         )
@@ -146,9 +147,22 @@ def test_a_member_at_their_gpu_limit_waits_and_another_passes(lab):
     create("ada-2", 1, "member-ada")
     create("ben-1", 2, "default")
     wait_until(lambda: list(waiting()) == ["ada-2"], "the others to start", 60)
-    assert "GPU limit" in waiting()["ada-2"]
+    wait_until(lambda: "GPU limit" in waiting()["ada-2"], "the keeper's answer", 60)
     delete("ben-1")
     assert list(waiting()) == ["ada-2"]  # although two GPUs are free
+
+    def holders():
+        nodes = lab.report(*INSIDE, "status", "hosts")["nodes"]
+        return sorted(card["job"] or "" for node in nodes for card in node["cards"])
+
+    create("ada-3", 2, "low")
+    wait_until(lambda: holders() == ["ada-1", "ada-1", "ada-3", "ada-3"], "the idle GPUs", 90)
+    create("ben-2", 1, "default")
+    wait_until(lambda: holders() == ["", "ada-1", "ada-1", "ben-2"], "the low job to give way", 90)
+    used = lab.report(*INSIDE, "usage", "hosts")["members"]["ada"]
+    assert used["gpu_hours"] and used["jobs"] > 3  # with those of the cluster that was destroyed
+    for name in "ada-3", "ben-2":
+        delete(name)
     delete("ada-1")
     wait_until(lambda: not waiting(), "her turn", 60)
     delete("ada-2")

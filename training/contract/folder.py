@@ -10,6 +10,7 @@ MEMORY_FILE = "memory.json"
 INPUTS_FILE = "inputs.json"
 DATA_FILE = "data.json"
 TOKENS_FOLDER = "tokens"
+EVENTS_FILE = "events.jsonl"
 STARTS_FILE = "starts.txt"
 FALLBACKS_FILE = "fallbacks.txt"
 RESULT_FILE = "result.json"
@@ -25,5 +26,5 @@ PACKAGES_FOLDER = "packages"
 OUTPUT_FOLDER = "output"
 # And that of an evaluation.
 SCORES_FILE = "scores.json"
-# And that of a server, while it answers.
+# And that of a server or a shell, while it answers.
 READY_FILE = "ready"

@@ -24,6 +24,7 @@ from zerolab.training.contract.records import (
     Submission,
 )
 from zerolab.training.contract.serving import SERVE_PORT, Serving
+from zerolab.training.contract.session import Session
 from zerolab.training.contract.settings import Lora, MethodName, TrainSettings
 
 Priority = Literal["low", "normal", "high"]
@@ -125,10 +126,10 @@ class Job(Record):
         """What sets it apart from the other kinds, for a plan or a report to show."""
         return {}
 
-    def status_once_started(self, is_ready: bool) -> tuple[str, str] | None:
+    def status_once_started(self, ready: bytes | None) -> tuple[str, str] | None:
         """The status and its message, or None where the steps decide them.
 
-        `is_ready` says whether it has written READY_FILE.
+        `ready` is the content of its READY_FILE, if it has written one.
         """
         return "running", ""
 
@@ -186,7 +187,7 @@ class Train(Job, TrainSettings):
     def headline(self) -> dict[str, str]:
         return {"length": f"{self.steps:,} steps" if self.steps else f"{self.epochs} epoch(s)"}
 
-    def status_once_started(self, is_ready: bool) -> None:
+    def status_once_started(self, ready: bytes | None) -> None:
         return None
 
 
@@ -232,8 +233,8 @@ class Serve(Job):
     def headline(self) -> dict[str, str]:
         return {"serves": self.serving.adapter_path or self.serving.model_path or self.model.name}
 
-    def status_once_started(self, is_ready: bool) -> tuple[str, str]:
-        return ("running", "serving") if is_ready else ("starting", "loading the model")
+    def status_once_started(self, ready: bytes | None) -> tuple[str, str]:
+        return ("starting", "loading the model") if ready is None else ("running", "serving")
 
 
 class Evaluate(Job):
@@ -250,16 +251,26 @@ class Evaluate(Job):
     def headline(self) -> dict[str, str]:
         return {"evaluates": self.comparison.folder}
 
-    def status_once_started(self, is_ready: bool) -> tuple[str, str]:
+    def status_once_started(self, ready: bytes | None) -> tuple[str, str]:
         return "running", "evaluating"
 
 
 class Shell(Job):
-    """Its pod only waits, for `zerolab shell` to enter it."""
+    """Its pod waits for `zerolab shell`, SSH or a notebook's browser to enter it."""
 
     kind: Literal["shell"] = "shell"
+    notebook: bool = False
+    idle_s: int | None = None
+    """After which it ends. None for one that runs a command, and that nobody enters again."""
+    stays: bool = False
+    """Whether it outlives an `exit` at its prompt."""
 
     keeps_home = True
+
+    def status_once_started(self, ready: bytes | None) -> tuple[str, str]:
+        if not ready:
+            return "starting", "starting JupyterLab" if self.notebook else "opening the shell"
+        return "running", Session.model_validate_json(ready).warning
 
 
 AnyJob = Annotated[Train | Script | Serve | Evaluate | Shell, Field(discriminator="kind")]

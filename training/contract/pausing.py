@@ -8,6 +8,8 @@ from pathlib import Path
 
 from zerolab.training.contract.folder import PAUSE_FILE, PAUSED_FILE
 
+GRACE_S = 120
+"""How long a preempted run has for its checkpoint."""
 # Nobody may come, as after a Ctrl-C on `zerolab node drain`. The run then goes on.
 _PATIENCE_S = 900
 _POLL_S = 2

@@ -72,3 +72,5 @@ class Result(Record):
     stepped_down: tuple[str, ...] = ()
     """Each time that it ran out of memory, and the setting with which it went on."""
     data: DataReport | None = None
+    time: float | None = None
+    """When it ended."""

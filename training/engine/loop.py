@@ -15,7 +15,8 @@ import torch
 from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.config import DeepSpeedConfig
 
-from zerolab.training.contract import checkpoint_files, scratch
+from zerolab.training.contract import checkpoint_files, events, scratch
+from zerolab.training.contract.events import Phase
 from zerolab.training.contract.folder import ADAPTER_FOLDER, MODEL_FOLDER
 from zerolab.training.contract.spec import TrainContract
 from zerolab.training.contract.vocabulary import Vocabulary
@@ -74,6 +75,7 @@ def _train(
     contract: TrainContract, source: Path, tokens: Path, rank: int, memory: Recorder
 ) -> None:
     run, folder = contract.run, Path(contract.submission.folder)
+    _enter(folder, Phase.LOADING)
     sampler = Sampler(tokens, run, DeepSpeedConfig(contract.ds_config).train_batch_size)
     checkpoints = Checkpoints(contract, sampler.steps)
     vocabulary = Vocabulary.read(tokens)
@@ -111,6 +113,7 @@ def _train(
                 metrics.evaluation(step, loss, means)
             return loss
 
+        _enter(folder, Phase.TRAINING)
         if held_out and not done:
             evaluate(0)
         started = time.monotonic()
@@ -137,6 +140,7 @@ def _train(
 
     if contract.submission.trial:
         return
+    _enter(folder, Phase.EXPORTING)
     if run.keep_best:
         checkpoints.restore_best(engine, done)
     exported = ExportedVocabulary(engine.module, vocabulary)
@@ -144,6 +148,11 @@ def _train(
         export_adapter(engine.module, source, folder / ADAPTER_FOLDER, exported.add_to_adapter)
     if not run.lora or run.lora.merge:
         export_model(engine.module, source, folder / MODEL_FOLDER, exported.add_to_model)
+
+
+def _enter(folder: Path, phase: Phase) -> None:
+    if is_first():
+        events.record(folder, phase)
 
 
 def _examples(

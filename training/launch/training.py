@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from zerolab.training.contract import pausing
+from zerolab.training.contract import events, pausing
+from zerolab.training.contract.events import Phase, Restart
 from zerolab.training.contract.folder import LOG_FILE
 from zerolab.training.contract.spec import TrainContract
 from zerolab.training.errors import RunError
@@ -17,6 +18,7 @@ def run(planned: TrainContract) -> str:
     from zerolab.training.launch import ray_cluster, ray_ranks
 
     folder = Path(planned.submission.folder)
+    events.record(folder, Phase.RANKS)
     with ray_cluster.connected(planned), trackers.reporting(planned):
         while True:
             contract, log_start = fallbacks.current(planned), _log_bytes(folder)
@@ -30,6 +32,7 @@ def run(planned: TrainContract) -> str:
                 failure = failures.explain_and_log(error, contract, log_start)
                 if failure.shortage and (line := fallbacks.step_down(planned, failure.shortage)):
                     print(f"note: {line}", flush=True)
+                    _record_restart(planned, failure.shortage)
                     continue
                 if not failure.retryable:
                     return failure.message
@@ -40,6 +43,12 @@ def run(planned: TrainContract) -> str:
                 return restarts.gave_up(contract, cause)
             pausing.end(folder)
             print(f"starting again: {cause}", flush=True)
+            _record_restart(planned, cause)
+
+
+def _record_restart(contract: TrainContract, cause: str) -> None:
+    restart = Restart(step=restarts.newest_step(contract), cause=cause.partition("\n")[0][:300])
+    events.record(contract.submission.folder, Phase.RANKS, restart)
 
 
 def _log_bytes(folder: Path) -> int:
@@ -54,7 +63,9 @@ def _prepare(contract: TrainContract) -> tuple[Path, Path]:
     from zerolab.training.data import preparation
     from zerolab.training.model.architecture import position_limit
 
+    events.record(contract.submission.folder, Phase.MODEL)
     run, source = contract.run, download.model_folder(contract.run.model, contract.submission)
+    events.record(contract.submission.folder, Phase.DATA)
     config = AutoConfig.from_pretrained(source)
     limit = position_limit(config)
     if limit and run.sequence_length > limit:

@@ -57,7 +57,7 @@ def drift(
     as_json: JsonOption = False,
 ) -> None:
     """Compare labs with what was deployed. Changes nothing. See also `drift schedule`."""
-    from zerolab.drift import describe
+    from zerolab.drift import describe, last
     from zerolab.drift.check import check_stack
     from zerolab.drift.notify import announce, check_addresses
     from zerolab.drift.report import EXIT_CODES
@@ -67,6 +67,7 @@ def drift(
     reports = {}
     for stack in found:
         report = reports[stack] = check_stack(stack, timeout)
+        last.keep(stack, report)
         if not as_json:
             out.print(describe.headline(stack.name, report), style=_STYLES[report.status])
             for line in describe.details(stack.name, report):

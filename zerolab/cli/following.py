@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
-from zerolab.cli.output import duration, err, loss_text, out, print_json, transfer_progress
+from zerolab.cli.output import clock, duration, err, loss_text, out, print_json, transfer_progress
 from zerolab.errors import ZerolabError
 from zerolab.training.contract.jobs import Priority
 
@@ -109,10 +109,11 @@ def watch(kube: "Kube", ref: "Ref", detach: bool) -> "State":
     from zerolab.jobs.backends.cluster.submit import follow
     from zerolab.jobs.submissions import State
 
-    seen = [State(ref, "starting", "", [])]
-    if not detach:
-        with contextlib.suppress(KeyboardInterrupt):
-            show(follow(kube, ref), seen)
+    seen = [State(ref, "queued", "", [])]
+    with contextlib.suppress(KeyboardInterrupt), contextlib.closing(follow(kube, ref)) as states:
+        if detach:
+            return next(states)
+        show(states, seen)
     return seen[0]
 
 
@@ -158,6 +159,9 @@ def _success(state: "State") -> str:
 def conclude(state: "State", target: "Target", as_json: bool, detach: bool = False) -> NoReturn:
     report, lab = state.as_json(), target.lab
     print_notes([f"{line}." for line in state.stepped_down])
+    if state.ended and not as_json:
+        for line in state.restart_lines:
+            out.print(line)
     if as_json:
         print_json(report)
     elif state.status == "succeeded":
@@ -184,6 +188,14 @@ def conclude(state: "State", target: "Target", as_json: bool, detach: bool = Fal
     raise typer.Exit(int(state.status != "succeeded"))
 
 
+def progress_text(state: "State") -> str:
+    """Of one that has not ended, apart from its steps."""
+    text = state.message
+    if state.status in ("restarting", "preempted"):
+        text = f"{state.status}{':' * (state.status == 'preempted')} {text}"
+    return f"{text}; it may start at {clock(state.starts_at)}" if state.starts_at else text
+
+
 def show(states: Iterable["State"], seen: "list[State] | None" = None) -> None:
     """A bar on a terminal, and lines elsewhere. The newest state is kept in `seen`."""
     from rich import progress
@@ -198,10 +210,10 @@ def show(states: Iterable["State"], seen: "list[State] | None" = None) -> None:
             if state.data and not has_shown_data:
                 err.print("\n".join(state.data.lines()))
                 has_shown_data = True
-            last, text = state.last, "" if state.ended else state.message
-            if state.status == "running" and not (last or text):
+            last, text = state.last, "" if state.ended else progress_text(state)
+            if state.status == "running" and not (last or text or state.events[1:]):
                 text = "the script is running; `zerolab logs --follow` shows what it prints"
-            if last:
+            if last and (state.ended or state.status == "running"):
                 text = f"step {last['step']}/{last['total_steps']}  loss {loss_text(last)}"
                 metrics = last.get("metrics", {})
                 for name in (
@@ -214,8 +226,6 @@ def show(states: Iterable["State"], seen: "list[State] | None" = None) -> None:
                 if state.seconds_left is not None:
                     left = duration(state.seconds_left)
                     text += f"  {left} left" if state.seconds_left else "  saving the model"
-                if state.message and not state.ended:
-                    text = f"step {last['step']}/{last['total_steps']}  {state.message}"
             bar.update(
                 task, description=text, completed=last.get("step", 0), total=last.get("total_steps")
             )

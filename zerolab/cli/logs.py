@@ -51,5 +51,4 @@ def logs(
                 break
             time.sleep(POLL_S)
     if not offset:
-        status = "queued" if state.queued else state.status
-        err.print(f"{ref.run} {ref.id} has no log ({status}). {state.message}")
+        err.print(f"{ref.run} {ref.id} has no log ({state.status}). {state.message}")

@@ -25,9 +25,13 @@ _COMMANDS = {
     "access": "access.access",
     "submit": "submit.submit",
     "shell": "shell.shell",
+    "notebook": "notebook.notebook",
     "serve": "serve.serve",
     "infer": "infer.infer",
     "status": "status.status",
+    "web": "web.web",
+    "usage": "usage.usage",
+    "notify": "notify.notify",
     "logs": "logs.logs",
     "report": "report.report",
     "bench": "bench.bench",
@@ -49,7 +53,7 @@ _COMMANDS = {
 _FOR_MEMBERS = (
     *("status", "logs", "report", "stop", "dashboard", "train", "shell", "serve"),
     *("put", "get", "ls", "checkpoints", "bench", "data", "eval", "export"),
-    *("rm", "share", "secret"),
+    *("rm", "share", "secret", "notebook", "web", "usage", "notify"),
 )
 # Each group's help, and its functions in the module of its name.
 _GROUPS = {

@@ -194,6 +194,9 @@ _EMPTY: dict[str, dict[str, object]] = {
         "tasks": {},
     },
     "export": {"model_path": None},
+    "usage": {"members": {}},
+    "notebook": {"url": None},
+    "web": {"url": None},
     "doctor": {"checks": []},
     "verify": {"checks": []},
     "drift": {"stacks": {}},
@@ -247,6 +250,12 @@ def duration_of(option: str, written: str) -> int:
         return parse_duration(written)
     except BadValueError as error:
         raise UsageError(f"{option}: {error}", error.fix) from None
+
+
+def clock(at: float) -> str:
+    """In this computer's zone, with the day unless it is today."""
+    is_today = time.localtime(at)[:3] == time.localtime()[:3]
+    return time.strftime("%H:%M" if is_today else "%H:%M on %Y-%m-%d", time.localtime(at))
 
 
 def duration(seconds: float) -> str:

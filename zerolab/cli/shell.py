@@ -3,68 +3,105 @@
 import contextlib
 import signal
 import sys
-from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from zerolab.cli.output import LabArgument, err, guarding_the_terminal, transfer_progress
-from zerolab.errors import UnreachableError, ZerolabError
-from zerolab.lab.stack import Stack
-from zerolab.lab.units import format_duration
+from zerolab.cli.entering import (
+    CTRL_C,
+    GpusOption,
+    IdleOption,
+    NewOption,
+    TimeOption,
+    find_or_submit,
+    seconds_of,
+    terms,
+    wait_for_pod,
+)
+from zerolab.cli.output import LabArgument, err, guarding_the_terminal, out
+from zerolab.errors import UnreachableError, UsageError, ZerolabError
 
-_CTRL_C = 130
+if TYPE_CHECKING:
+    from zerolab.jobs.submissions import Ref
+    from zerolab.jobs.target import Target
 
 
 def shell(
     stack: LabArgument,
-    gpus: Annotated[
-        int | None, typer.Option(min=0, metavar="N", help="On one node. Default: one.")
-    ] = None,
-    time: Annotated[
-        str | None, typer.Option(metavar="T", help="After which it ends, like 2h. Default: 1h.")
-    ] = None,
+    gpus: GpusOption = None,
+    time: TimeOption = None,
+    idle: IdleOption = None,
     command: Annotated[
-        str | None, typer.Option("--command", "-c", help="For bash to run, in place of a prompt.")
+        str | None, typer.Option("--command", "-c", help="For bash to run, in a pod of its own.")
     ] = None,
+    new: NewOption = False,
+    ssh: Annotated[
+        bool, typer.Option("--ssh", help="Leave it open, and print an entry for ~/.ssh/config.")
+    ] = False,
+    stdio: Annotated[bool, typer.Option("--stdio", hidden=True)] = False,
 ) -> None:
-    """Open bash in a pod, once it has come through the queue. Leaving frees the pod."""
-    from zerolab.jobs.backends.cluster import states
-    from zerolab.jobs.backends.cluster.connect import open_files, reach, whoami
-    from zerolab.jobs.backends.cluster.pod_states import only_pod
-    from zerolab.jobs.backends.cluster.shell import enter, plan_shell
-    from zerolab.jobs.backends.cluster.submit import follow, read_limits, submit_run
+    """Open bash in a pod, once it has come through the queue, or enter the one that is open."""
+    from zerolab.jobs import shells
+    from zerolab.jobs.backends.cluster.terminal import enter
+    from zerolab.jobs.target import Target
 
-    if command is None and not sys.stdin.isatty():
+    target = Target(stack, None)
+    if stdio:
+        return _carry_ssh(target)
+    if command is None and not (ssh or sys.stdin.isatty()):
         command = sys.stdin.read()
-    limits, place = read_limits(kube := reach(stack)), Stack(stack, Path("shell"), Path())
-    contract = plan_shell(limits, whoami(kube), gpus, time)
-    limit = format_duration(contract.run.time_limit_s or 0)
+    if command is not None and (ssh or idle):
+        raise UsageError("--ssh and --idle are for a prompt, and not for a command")
+    host, entry = shells.ssh_entry(stack) if ssh else ("", "")
+    times = seconds_of("--time", time), seconds_of("--idle", idle)
+    asked = shells.Asked(gpus, *times, stays=ssh, for_a_command=command is not None)
     for ending in signal.SIGTERM, signal.SIGHUP:
         signal.signal(ending, signal.default_int_handler)
-    with transfer_progress() as progress:
-        ref = submit_run(kube, place, contract, limits, progress)
-    code, shown = _CTRL_C, ""
+    ref, job, is_new = find_or_submit(target, asked, new or command is not None)
+    code, is_done = CTRL_C, is_new
     try:
-        for state in follow(kube, ref):
-            if state.ended:
-                raise ZerolabError(f"the shell {state.status} before it opened. {state.message}")
-            if pod := only_pod(kube, ref):
-                break
-            if state.message not in ("", shown):
-                err.print(shown := state.message)
-        assert pod
-        err.print(f"In {pod}, for at most {limit}. Only /shared, which has your home, outlives it.")
-        with contextlib.suppress(UnreachableError):  # as when its time is up
+        pod = wait_for_pod(target, ref)
+        err.print(f"In {pod}, {terms(job)}. Only /shared, which has your home, outlives it.")
+        is_done = command is not None
+        if ssh:
+            out.print(entry)
+            err.print(f"With that in ~/.ssh/config, it is `ssh {host}`.")
+            return None
+        with contextlib.suppress(UnreachableError, EOFError):  # as when its time is up
             code = UnreachableError.exit_code
             with contextlib.nullcontext() if command is None else guarding_the_terminal():
-                code = enter(kube, ref.namespace, pod, command)
+                code, is_done = enter(target.kube, ref.namespace, pod, command), True
     except KeyboardInterrupt:
-        code = _CTRL_C
+        code = CTRL_C
     finally:
-        with open_files(kube) as files:
-            if (last := states.look(kube, files, ref)).ended:
-                err.print(f"The shell has ended. {last.message.partition(';')[0]}")
-            else:
-                states.stop(kube, files, ref)
+        if is_done or not ssh:
+            _leave(target, ref, is_done)
     raise typer.Exit(code)
+
+
+def _leave(target: "Target", ref: "Ref", is_done: bool) -> None:
+    from zerolab.jobs.shells import session_of
+
+    with target.open() as backend:
+        if (last := backend.look(ref)).ended:
+            err.print(f"The shell has ended. {last.message.partition(';')[0]}")
+        elif is_done and not session_of(backend, ref).stays:
+            backend.stop(ref)
+        else:
+            err.print(
+                f"It is still open. `zerolab shell` enters it, and `zerolab stop {ref.id}` ends it."
+            )
+
+
+def _carry_ssh(target: "Target") -> None:
+    """It starts none, or an editor that reconnects by itself would take a GPU."""
+    from zerolab.jobs.backends.cluster.pod_states import only_pod
+    from zerolab.jobs.backends.cluster.terminal import carry_ssh
+    from zerolab.jobs.shells import open_ones
+
+    with target.open() as backend:
+        refs = [ref for ref, _ in sorted(open_ones(backend), key=lambda each: each[1].notebook)]
+    for ref in refs:
+        if pod := only_pod(target.kube, ref):
+            return carry_ssh(target.kube, ref.namespace, pod)
+    raise ZerolabError("you have no shell open", "start one with `zerolab shell --ssh`")

@@ -1,6 +1,7 @@
 """zerolab status"""
 
 from dataclasses import asdict
+from datetime import datetime
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -11,6 +12,7 @@ from zerolab.cli.output import (
     JsonOption,
     RunsFolderOption,
     TargetArgument,
+    clock,
     duration,
     loss_text,
     out,
@@ -18,18 +20,12 @@ from zerolab.cli.output import (
     print_table,
     table,
 )
-from zerolab.plan.cluster.resources import GPU
+from zerolab.lab.units import GIB
 
 if TYPE_CHECKING:
-    from zerolab.jobs.backends.cluster.queue import Entry
+    from zerolab.jobs.overview import Overview
     from zerolab.jobs.submissions import State
-
-_QUOTA = {
-    f"requests.{GPU}": "GPUs",
-    "requests.cpu": "CPU",
-    "requests.memory": "memory",
-    "pods": "pods",
-}
+    from zerolab.kube import Object
 
 
 def status(
@@ -42,40 +38,38 @@ def status(
     output: RunsFolderOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """List submissions, who runs what, who waits and why, and what is used of the quota."""
-    from zerolab.jobs.backends.cluster.maintenance import in_maintenance
-    from zerolab.jobs.backends.cluster.queue import read_queue, read_quota
-    from zerolab.jobs.submissions import user_of
+    """List submissions, who runs what, who waits and why, and who holds each card."""
+    from zerolab.jobs.overview import read_overview
     from zerolab.jobs.target import find_target
 
     target = find_target(stack, which, here, output)
     with target.open() as backend:
-        refs = backend.submissions(target.which)[-limit:]
-        states = [(backend.look(ref), user_of(backend.files, ref)) for ref in refs]
-        room = None if here else backend.files.room()
-    queue = [] if here else read_queue(target.kube)
-    quota = {"used": {}, "hard": {}} if here else read_quota(target.kube)
-    maintenance = {} if here else in_maintenance(target.kube)
+        lab = read_overview(backend, backend.submissions(target.which)[-limit:])
     if as_json:
-        submissions = [{**state.as_json(), "user": user} for state, user in states]
-        lab = {"queue": list(map(asdict, queue)), "quota": quota, "maintenance": maintenance}
-        lab["storage"] = asdict(room) if room else {}
-        print_json({"submissions": submissions, **lab})
+        print_json(
+            {
+                "submissions": [{**s.as_json(), "user": user} for s, user in lab.submissions],
+                "queue": [{**asdict(e), "status": lab.status_of(e)} for e in lab.load.queue],
+                "quota": lab.load.quota,
+                "nodes": lab.load.nodes,
+                "maintenance": lab.maintenance,
+                "storage": asdict(lab.room) if lab.room else {},
+            }
+        )
         return
-    _print_submissions(states)
+    _print_submissions(lab.submissions)
     if here:
         return
-    if queue:
-        _print_queue(queue)
-    used, hard = quota["used"], quota["hard"]
-    shown = (key for key in _QUOTA if hard.get(key, "0") != "0")
-    amounts = (f"{used.get(key, 0)} of {hard[key]} {_QUOTA[key]}" for key in shown)
+    if lab.load.queue:
+        _print_queue(lab)
+    _print_nodes(lab.load.nodes)
+    amounts = (f"{used} of {hard} {noun}" for used, hard, noun in lab.quota_in_use)
     out.print(f"\nQuota in use: {', '.join(amounts)}")
-    if room:
+    if room := lab.room:
         whose = "Your share of /shared" if room.is_of_the_limit else "/shared"
         full = 1 - room.free_bytes / room.size_bytes
         out.print(f"{whose} is {full:.0%} full: {decimal(room.free_bytes)} is free")
-    for node, since in maintenance.items():
+    for node, since in lab.maintenance.items():
         out.print(f"{node} is in maintenance since {since}, and starts no job.")
 
 
@@ -83,31 +77,67 @@ def _print_submissions(states: "list[tuple[State, str]]") -> None:
     if not states:
         out.print("Nothing has been submitted.")
         return
-    rows = table("Run", "Submission", "Status", "Step", "Loss", "Held-out", "User", "")
+    headings = ("Run", "Submission", "Status", "Step", "Loss", "Held-out", "User")
+    rows = table(*headings, "Waited", "Elapsed", "")
     for state, user in states:
-        last = state.last
+        last, restarts = state.last, len(state.restarts)
         left = f"{duration(state.seconds_left)} left" if state.seconds_left else ""
+        remarks = ["" if state.status == "queued" else (state.message or left).partition("\n")[0]]
+        remarks += [f"{restarts} restart{'s' * (restarts > 1)}"] * bool(restarts)
         rows.add_row(
             state.ref.run,
             state.ref.id,
-            "queued" if state.queued else state.status,
+            state.status,
             f"{last['step']}/{last['total_steps']}" if last else "-",
             loss_text(last),
             _held_out(state),
             user,
-            "" if state.queued else (state.message or left).partition("\n")[0],
+            *("-" if time is None else duration(time) for time in state.waited_and_elapsed_s),
+            "; ".join(filter(None, remarks)),
         )
     print_table(rows)
 
 
-def _print_queue(queue: "list[Entry]") -> None:
+def _print_queue(lab: "Overview") -> None:
     out.print()
-    rows = table("Queue", "User", "Job", "GPUs", "Priority", "")
-    for entry in queue:
-        place = f"waiting, {entry.position}" if entry.position else "running"
+    rows = table("Queue", "Status", "User", "Job", "GPUs", "Priority", "May start", "")
+    for entry in lab.load.queue:
+        start = entry.estimated_start
         rows.add_row(
-            place, entry.user or "-", entry.job, str(entry.gpus), entry.priority, entry.why
+            str(entry.position or "-"),
+            lab.status_of(entry),
+            entry.user or "-",
+            entry.job,
+            str(entry.gpus),
+            entry.priority,
+            clock(datetime.fromisoformat(start).timestamp()) if start else "-",
+            entry.why,
         )
+    print_table(rows)
+
+
+def _print_nodes(nodes: "list[Object]") -> None:
+    if not nodes:
+        return
+    out.print()
+    has_cards = any(node["cards"] for node in nodes)
+    rows = table(
+        "Node", *(("Card", "Held by", "Busy", "Memory") if has_cards else ("CPU", "Held by"))
+    )
+    for node in nodes:
+        name = node["name"] + " (down)" * (not node["ready"])
+        if not has_cards:
+            cpu = f"{node['cpu_held']:g} of {node['cpu']:g}"
+            rows.add_row(name, cpu, ", ".join(node["users"]) or "-")
+        for card in node["cards"]:
+            busy, memory = card["busy_percent"], card["memory_used_bytes"]
+            rows.add_row(
+                name,
+                f"{card['index']} {card['model'] or ''}",
+                f"{card['user']}: {card['job']}" if card["user"] else "free",
+                "-" if busy is None else f"{busy}%",
+                "-" if memory is None else f"{memory / GIB:.1f} GiB",
+            )
     print_table(rows)
 
 

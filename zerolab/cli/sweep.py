@@ -62,14 +62,13 @@ def _to_start(
 def _conclude(
     runs: "list[PlannedRun]", states: "dict[str, State]", detach: bool, as_json: bool
 ) -> NoReturn:
+    from zerolab.jobs.submissions import OPEN
     from zerolab.report.comparable import why_losses_differ
 
     sweeps = {planned.name: planned.run.contract.run.sweep for planned in runs}
     states = {name: states[name] for name in sweeps if name in states}
     statuses = {state.status for state in states.values()}
-    status = next(
-        s for s in ("running", "starting", "stopped", "failed", "succeeded") if s in statuses
-    )
+    status = next(s for s in (*OPEN, "stopped", "failed", "succeeded") if s in statuses)
     losses = {
         name: state.held_out_loss
         for name, state in states.items()
@@ -93,6 +92,6 @@ def _conclude(
         if caveat:
             out.print(caveat)
         out.print(f"`zerolab report` on {runs[0].target.run} draws them together.")
-    if status in ("running", "starting"):
+    if status in OPEN:
         raise typer.Exit(0 if detach else DETACHED)
     raise typer.Exit(int(status != "succeeded"))

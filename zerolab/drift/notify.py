@@ -25,12 +25,12 @@ def state_dir() -> Path:
     return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "zerolab"
 
 
-def check_addresses(urls: Sequence[str], heartbeat: str | None) -> None:
+def check_addresses(urls: Sequence[str], heartbeat: str | None, option: str = "--notify") -> None:
     """No message quotes one, since most hold a secret."""
     for number, url in enumerate(urls, 1):
         if not apprise.Apprise().add(url):
             raise UsageError(
-                f"--notify: address {number} of {len(urls)} is not one that Apprise can send to",
+                f"{option}: address {number} of {len(urls)} is not one that Apprise can send to",
                 "write a webhook as jsons://HOST/PATH, and mail as mailtos://USER:PASSWORD@DOMAIN",
             )
     try:

@@ -1,5 +1,6 @@
 """A model server as a submission: found again, and brought to a port on this computer."""
 
+import contextlib
 import socket
 
 from zerolab.errors import UsageError, ZerolabError
@@ -54,13 +55,24 @@ def listen(host: str, port: int) -> socket.socket:
         ) from None
 
 
-def forward(kube: Kube, ref: Ref, listener: socket.socket) -> None:
+def listen_on_loopback(port: int | None, usual: int) -> socket.socket:
+    """With no port asked for, on the usual one, or else on any that is free."""
+    if port is None:
+        with contextlib.suppress(UsageError):
+            return listen("127.0.0.1", usual)
+    try:
+        return listen("127.0.0.1", port or 0)
+    except UsageError as error:
+        raise UsageError(error.message, "use another --port") from None
+
+
+def forward(kube: Kube, ref: Ref, listener: socket.socket, port: int = SERVE_PORT) -> None:
     """The pod is looked for at each connection, since one that is lost is replaced."""
 
     def connect() -> socket.socket:
         try:
             if pod := only_pod(kube, ref):
-                return kube.forward(ref.namespace, pod, SERVE_PORT)
+                return kube.forward(ref.namespace, pod, port)
         except ZerolabError as error:
             raise ConnectionError(error.message) from None
         raise ConnectionError(f"{ref.run} {ref.id} has no pod running")

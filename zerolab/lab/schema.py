@@ -320,7 +320,8 @@ class Run(TrainSettings):
     """`ray` starts a script once, and `deepspeed` for each rank. Default: `ray` if the script
     imports it."""
     priority: Annotated[Priority, one_of(*get_args(Priority))] = "normal"
-    """Its place in the queue."""
+    """Its place in the queue. A `low` job may use idle GPUs beyond its member's limit, and is
+    preempted when others need them."""
     time_limit_s: Seconds | None = Field(default=None, alias="time_limit")
     """From when it leaves the queue. Default: `queue.time_limit`."""
     model: Text = Field(default="", validate_default=True)

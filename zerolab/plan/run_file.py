@@ -64,7 +64,7 @@ def load_run(
     `options` are from the command line, and replace keys.
     """
     name, keys, document = file.read()
-    hardware_of = partial(hardware_for, user)
+    hardware_of = partial(_hardware_for_run, user)
     return _plan_file(file, limits.written, hardware_of, name, {**keys, **options}, document)
 
 
@@ -84,6 +84,12 @@ def load_run_here(
 
 def hardware_for(user: str, lab: Lab) -> Hardware:
     return replace(plan_hardware(lab, Findings()), gpu_limit=lab.gpu_limit(user))
+
+
+def _hardware_for_run(user: str, lab: Lab) -> Hardware:
+    """A `low` run may ask for more than its member's limit, but takes no more unasked."""
+    is_free = all(run.priority == "low" and run.workers for run in lab.runs.values())
+    return plan_hardware(lab, Findings()) if is_free else hardware_for(user, lab)
 
 
 def _plan_file(

@@ -20,6 +20,11 @@ MEMBERS = "members"
 FORMER_MEMBERS = "former-members"
 COMMON = "common"
 MODELS = "models"
+RECORDS = f"{COMMON}/.lab"
+"""The accounts, and news of jobs. The queue's keeper writes them, and members can only read."""
+
+LASTING_HOME = f"{SHARED}/home"
+NOTIFY_SETTINGS = f"{LASTING_HOME}/.zerolab/notify.json"
 
 
 @dataclass(frozen=True)

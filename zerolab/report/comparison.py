@@ -10,7 +10,7 @@ from zerolab.jobs.history import History, Span
 from zerolab.jobs.submissions import State
 from zerolab.report.charts import COLOURS, WIDE, Curve, Point, chart
 from zerolab.report.comparable import why_losses_differ
-from zerolab.report.page import summary, template
+from zerolab.report.page import summary, templates
 from zerolab.report.settings import settings
 from zerolab.training.contract.jobs import Train
 
@@ -50,8 +50,8 @@ def compared(submissions: Sequence[tuple[State, History]]) -> list[Compared]:
 
 def differences(runs: Sequence[Compared]) -> dict[str, list[str | None]]:
     each = [run.settings for run in runs]
-    values = {name: [own.get(name) for own in each] for one in each for name in one}
-    return {name: found for name, found in values.items() if len(set(found)) > 1}
+    listed = {name: [own.get(name) for own in each] for one in each for name in one}
+    return {name: found for name, found in listed.items() if len(set(found)) > 1}
 
 
 def caveat(runs: Sequence[Compared]) -> str:
@@ -60,6 +60,10 @@ def caveat(runs: Sequence[Compared]) -> str:
 
 
 def render(runs: Sequence[Compared]) -> str:
+    return templates().get_template("comparison.html").render(values(runs))
+
+
+def values(runs: Sequence[Compared]) -> dict[str, Any]:
     def curves(pick: Callable[[Span], float | None]) -> list[Curve]:
         def points(spans: list[Span]) -> list[Point]:
             return [(span.last.step, value) for span in spans if (value := pick(span)) is not None]
@@ -74,20 +78,22 @@ def render(runs: Sequence[Compared]) -> str:
     differing = differences(runs)
     notes = [f"{run.label}: {note}" for run in runs for note in run.history.unreadable]
     notes += filter(None, [caveat(runs)])
-    return template("comparison.html").render(
-        runs=runs,
-        notes=notes,
-        differences=differing,
-        common={name: value for name, value in runs[0].settings.items() if name not in differing},
-        wide=[
+    return {
+        "runs": runs,
+        "notes": notes,
+        "differences": differing,
+        "common": {
+            name: value for name, value in runs[0].settings.items() if name not in differing
+        },
+        "wide": [
             chart("Held-out loss", held_out, from_zero=False, width=WIDE),
             chart("Training loss", training, from_zero=False, width=WIDE),
         ],
-        narrow=[
+        "narrow": [
             chart("Reward margin", metric("margin"), from_zero=False),
             chart("Reward accuracy", metric("accuracy")),
             chart("Learning rate", curves(lambda span: span.last.learning_rate)),
             chart("Gradient norm", curves(lambda s: s.grad_norm.mean if s.grad_norm else None)),
         ],
-        now=time.time(),
-    )
+        "now": time.time(),
+    }

@@ -44,19 +44,24 @@ def summary(state: State, history: History) -> dict[str, Any]:
     }
 
 
-def template(name: str) -> jinja2.Template:
+def templates(*folders: Path) -> jinja2.Environment:
+    """The report's, and those in `folders`, which may build on them."""
     environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        loader=jinja2.FileSystemLoader([Path(__file__).parent, *folders]),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
     environment.filters |= {"figure": figure, "duration": _duration, "date": _date}
-    return environment.get_template(name)
+    return environment
 
 
 def render(state: State, history: History) -> str:
+    return templates().get_template("page.html").render(values(state, history))
+
+
+def values(state: State, history: History) -> dict[str, Any]:
     spans, balance = history.spans, judge(history)
     held_out = [(e.step, e.loss) for e in history.evaluations if e.loss is not None]
     losses = [_spread("Training", spans, lambda span: span.loss), Curve("Held out", held_out, 1)]
@@ -73,20 +78,20 @@ def render(state: State, history: History) -> str:
         "step": chart("Seconds per step", [Curve("", step_times)]),
         **_rank_charts(history, balance),
     }
-    return template("page.html").render(
-        state=state,
-        history=history,
-        totals=summary(state, history),
-        settings=settings(history.contract) if history.contract else {},
-        held_out=held_out,
-        balance=balance,
-        charts=charts,
-        colours=_rank_colours(balance),
-        peaks=_peaks(history),
-        span_steps=max((span.steps for span in spans), default=1),
-        warm_up_steps=WARM_UP_STEPS * (len(spans) > WARM_UP_STEPS),
-        now=time.time(),
-    )
+    return {
+        "state": state,
+        "history": history,
+        "totals": summary(state, history),
+        "settings": settings(history.contract) if history.contract else {},
+        "held_out": held_out,
+        "balance": balance,
+        "charts": charts,
+        "colours": _rank_colours(balance),
+        "peaks": _peaks(history),
+        "span_steps": max((span.steps for span in spans), default=1),
+        "warm_up_steps": WARM_UP_STEPS * (len(spans) > WARM_UP_STEPS),
+        "now": time.time(),
+    }
 
 
 def _spread(label: str, spans: list[Span], pick: Callable[[Span], Spread | None]) -> Curve:

@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 
 from zerolab.errors import ZerolabError
-from zerolab.jobs.backends.cluster.maintenance import active_jobs
+from zerolab.jobs.backends.cluster.job_objects import active_jobs
 from zerolab.jobs.backends.cluster.queue import is_held
 from zerolab.jobs.backends.cluster.submit import require_gpus
 from zerolab.jobs.backends.cluster.training_pod import training_pod

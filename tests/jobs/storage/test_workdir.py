@@ -1,8 +1,11 @@
+import contextlib
+
 import pytest
 from labs import plan_of
 
 from zerolab.errors import ZerolabError
 from zerolab.jobs.storage import workdir
+from zerolab.jobs.storage.syntax import require_syntax
 from zerolab.lab.problems import RunPath
 from zerolab.lab.stack import Stack
 
@@ -57,3 +60,19 @@ def test_a_folder_that_is_too_large_is_refused_with_what_fills_it(copied, tmp_pa
         stream.truncate(workdir.MAX_BYTES + 1)
     with pytest.raises(ZerolabError, match="most of it in weights"):
         copied({"a.py": ""}, script="a.py")
+
+
+@pytest.mark.parametrize(
+    ("source", "words"),
+    [
+        (b"import os\nif True\n    pass\n", "a.py, line 2: expected ':'"),
+        (b"return 1\n", "line 1: 'return' outside function"),
+        ("print(1)".encode("utf-16"), "a.py"),
+        (b"\xef\xbb\xbfimport re\r\nre.compile('\\d')\r\n", None),
+        (b"# coding: latin-1\nprint('\xe9')\n", None),
+        (b"def first[T](items: list[T]) -> T: ...\n", None),
+    ],
+)
+def test_a_script_that_python_cannot_read_is_refused(source, words):
+    with pytest.raises(ZerolabError, match=words) if words else contextlib.nullcontext():
+        require_syntax(source, "script", "a.py")

@@ -159,6 +159,18 @@ def read(path: str, offset: int, size: int) -> Reply:
         return {"data": stream.read(size)}
 
 
+def ends(sizes: dict[str, int]) -> Reply:
+    """The last bytes of several files, one after the other. A file that is missing has none."""
+    parts = []
+    for path, size in sizes.items():
+        require_own_links(path, writes=False)
+        try:
+            parts.append(read(path, max(0, os.stat(path).st_size - size), size)["data"])
+        except (FileNotFoundError, NotADirectoryError):
+            parts.append(b"")
+    return {"data": b"".join(parts), "lengths": list(map(len, parts))}
+
+
 def draft(path: str) -> Reply:
     """A hidden place beside `path`. It is removed when the session ends, unless committed."""
     Path(path).parent.mkdir(parents=True, exist_ok=True)
@@ -257,6 +269,7 @@ _ACTIONS: dict[str, Any] = {
         targets,
         room,
         read,
+        ends,
         copy,
         sizes,
         *(reaches, resolve, listen, connects),

@@ -1,6 +1,7 @@
 """Files in a pod or on this computer, both through the actions of `file_agent`."""
 
 import contextlib
+import io
 import json
 import logging
 import posixpath
@@ -96,6 +97,12 @@ class Files(ABC):
             return b""
         return b"".join(self.chunks(path, offset if offset >= 0 else max(0, entry.size + offset)))
 
+    def ends(self, sizes: dict[str, int]) -> list[bytes]:
+        """The last so many bytes of each file, in one exchange."""
+        reply = self.ask("ends", sizes=sizes)
+        data = io.BytesIO(reply["data"])
+        return list(map(data.read, reply["lengths"]))
+
     def append(self, path: str, data: bytes) -> None:
         self.ask("append", data, path=path)
 
@@ -114,6 +121,8 @@ class Files(ABC):
         reply = self._exchange(action, data, request)
         if "error" in reply:
             subject = request.get("target") or request.get("path") or request.get("name")
+            if isinstance(sizes := request.get("sizes"), dict):
+                subject = posixpath.commonpath(list(sizes))
             raise ZerolabError(f"{str(subject).partition('/.partial-')[0]}: {reply['error']}")
         return reply
 

@@ -13,6 +13,7 @@ from zerolab.jobs.storage.chat_templates import read_template
 from zerolab.jobs.storage.files import Files, LocalFiles
 from zerolab.jobs.storage.model_cache import model_files, place_hub_model
 from zerolab.jobs.storage.snapshots import UPLOADS, snapshot
+from zerolab.jobs.storage.syntax import require_syntax
 from zerolab.jobs.storage.transfer import Progress, upload, upload_folder
 from zerolab.jobs.storage.workdir import files_to_copy, find_workdir, shared_files_to_copy
 from zerolab.lab.stack import SHARED, Stack
@@ -170,6 +171,7 @@ def _shared_code(files: Files, stack: Stack, run: Inputs) -> dict[str, str] | No
             f"{_key(stack, run, 'script')}: there is no file {script} on the lab's storage",
             "copy it there with `zerolab put`, or give both script and workdir as paths here",
         )
+    require_syntax(files.tail(script), _key(stack, run, "script"), script)
     return {"code_path": folder or posixpath.dirname(script), "script_path": script}
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from zerolab.errors import ZerolabError
 from zerolab.jobs.storage.files import Entry, Files
+from zerolab.jobs.storage.syntax import require_syntax
 from zerolab.lab.problems import RunPath
 from zerolab.lab.stack import SHARED, Stack
 from zerolab.lab.units import MIB
@@ -53,6 +54,7 @@ def find_workdir(stack: Stack, run: Inputs) -> Workdir:
             f"{place.key('script')}: {script} is outside {folder}",
             "set workdir to a folder that has it",
         )
+    require_syntax(script.read_bytes(), place.key("script"), str(script))
     for entry in written.pip:
         if (
             entry.endswith((".txt", ".whl"))

@@ -11,6 +11,8 @@ from zerolab.training.contract.jobs import Priority
 COHORT = "zerolab"
 DEFAULT_QUEUE = "default"
 """Kueue puts a RayJob that names no queue in the one of this name."""
+LOW_QUEUE = "low"
+"""Its jobs count against no member's GPU limit, and only they are preempted."""
 PRIORITIES: dict[Priority, int] = {"low": -100, "normal": 0, "high": 100}
 PODS_READY_MINUTES = 10
 """A job whose pods are not all running by then gives them up, and waits again."""
@@ -25,8 +27,10 @@ def queue_size(quota: Resources) -> Resources:
     return quota - FILES
 
 
-def queue_of(lab: Lab, user: str) -> str:
+def queue_of(lab: Lab, user: str, priority: Priority = "normal") -> str:
     """Kueue limits queues and not people, so a member with a GPU limit has one to themselves."""
+    if priority == "low":
+        return LOW_QUEUE
     return f"member-{user}" if lab.gpu_limit(user) else DEFAULT_QUEUE
 
 

@@ -58,4 +58,4 @@ BESIDE_WORKERS = HEAD + SUBMITTER + FILES
 PER_GPU = Resources(4000, 16 * GIB)
 """A default node's room for pods, for each of its GPUs."""
 SMALLEST_RANK = Resources(200, 2 * GIB)
-"""KubeRay's init container asks for 200m, and torch and Ray take most of 2Gi before any model."""
+"""Ray's own processes need 200m, and with torch they take most of 2Gi before any model."""

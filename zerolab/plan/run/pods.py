@@ -73,7 +73,8 @@ def has_gpus_for(path: RunPath, workers: int, hardware: Hardware, findings: Find
         holder = "your limit is" if hardware.gpus == hardware.gpu_limit else holder
         holder = "the computer has" if hardware.is_computer else holder
         message = f"{workers} workers need {workers} GPUs, and {holder} {hardware.gpus}"
-        findings.problem(path.key("workers"), message, f"use at most {hardware.gpus}")
+        borrow = "; a run with priority: low may use more" * (hardware.gpus == hardware.gpu_limit)
+        findings.problem(path.key("workers"), message, f"use at most {hardware.gpus}{borrow}")
         return False
     return True
 

@@ -8,7 +8,7 @@ from pathlib import PurePosixPath
 
 from zerolab.jobs.backends.base import Backend
 from zerolab.jobs.backends.cluster import connect, states
-from zerolab.jobs.backends.cluster.job_objects import find_job, is_active, list_jobs, ref_of
+from zerolab.jobs.backends.cluster.job_objects import active_jobs, find_job, ref_of
 from zerolab.jobs.storage.files import shared_path
 from zerolab.jobs.submissions import RUNS, Ref, State, runs_of
 from zerolab.kube import Kube
@@ -36,11 +36,10 @@ class ClusterBackend(Backend):
         job = find_job(self.kube, ref)
         if not job or PAUSES_ANNOTATION not in job["metadata"].get("annotations", {}):
             return False
-        return not self.look(ref).message and super().ask_to_save(ref)
+        return self.look(ref).status == "running" and super().ask_to_save(ref)
 
     def active(self) -> list[Ref]:
-        jobs = filter(is_active, list_jobs(self.kube))
-        return [ref for job in jobs if (ref := ref_of(job, self.user))]
+        return [ref for job in active_jobs(self.kube) if (ref := ref_of(job, self.user))]
 
     def _all(self) -> list[Ref]:
         def folders(path: str, pattern: str) -> Iterator[PurePosixPath]:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from zerolab.errors import UnreachableError
 from zerolab.jobs.storage.files import AGENT, Files, PodFiles
 from zerolab.kube import Kube, Object, is_ready, path_of
-from zerolab.lab.access_file import find_access
+from zerolab.lab.access_file import AccessFile, find_access
 from zerolab.lab.reader import LAB_KEY, read_lab
 from zerolab.lab.schema import ADMINISTRATOR
 from zerolab.lab.stack import Stack, find_stack, stack_named
@@ -29,11 +29,14 @@ def connect(stack: Stack) -> Kube:
     return Kube(str(stack.local_path(path)) if isinstance(path, str) else _stack_kubeconfig(stack))
 
 
-def reach(word: str) -> Kube:
+def named(word: str) -> Stack | AccessFile:
     """STACK on the command line, which for a member is their kubeconfig or its lab's name."""
-    if not stack_named(word).file.is_file() and (found := find_access(word)):
-        return Kube(str(found.file), found.context)
-    return connect(find_stack(word))
+    return (None if stack_named(word).file.is_file() else find_access(word)) or find_stack(word)
+
+
+def reach(word: str) -> Kube:
+    lab = named(word)
+    return connect(lab) if isinstance(lab, Stack) else Kube(str(lab.file), lab.context)
 
 
 @functools.lru_cache(8)

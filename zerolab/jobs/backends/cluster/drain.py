@@ -8,7 +8,7 @@ from zerolab.errors import UnreachableError, ZerolabError
 from zerolab.jobs.backends.base import SAVE_S
 from zerolab.jobs.backends.cluster import maintenance
 from zerolab.jobs.backends.cluster.connect import in_reach, open_files
-from zerolab.jobs.backends.cluster.job_objects import ref_of
+from zerolab.jobs.backends.cluster.job_objects import active_jobs, ref_of
 from zerolab.jobs.backends.cluster.queue import is_held
 from zerolab.jobs.storage.files import Files
 from zerolab.kube import Kube, Object, is_ready
@@ -55,7 +55,7 @@ def _with_pods(kube: Kube, jobs: list[Object]) -> Running:
 
 
 def _running_on(kube: Kube, nodes: Collection[str]) -> Running:
-    running = _with_pods(kube, maintenance.active_jobs(kube))
+    running = _with_pods(kube, active_jobs(kube))
     return [(j, own) for j, own in running if any(p["spec"].get("nodeName") in nodes for p in own)]
 
 
@@ -97,7 +97,7 @@ def _save(kube: Kube, running: Running, timeout_s: int, say: Say) -> None:
                     say(f"Asking {_title(job)} to save a checkpoint")
             while saving and time.monotonic() < deadline:
                 time.sleep(_POLL_S)
-                left = {_title(job) for job, _ in _with_pods(kube, maintenance.active_jobs(kube))}
+                left = {_title(job) for job, _ in _with_pods(kube, active_jobs(kube))}
                 for title, folder in list(saving.items()):
                     if (step := files.tail(f"{folder}/{PAUSED_FILE}")).isdigit():
                         say(f"{title} will go on from step {int(step)}")

@@ -6,7 +6,13 @@ from zerolab.jobs.backends.cluster.connect import in_reach
 from zerolab.jobs.submissions import Ref, runs_of
 from zerolab.kube import Kube, Object, condition, path_of
 from zerolab.lab.schema import ADMINISTRATOR
-from zerolab.plan.published import NEVER_ANNOTATION, RUN_LABEL, SUBMISSION_LABEL
+from zerolab.plan.published import (
+    ENDED_LABEL,
+    NEVER_ANNOTATION,
+    RUN_LABEL,
+    SUBMISSION_LABEL,
+    SUBMITTER_LABEL,
+)
 from zerolab.plan.spaces import user_in
 
 RAYJOBS = "ray.io/v1/rayjobs"
@@ -38,8 +44,15 @@ def _is_part_of_another(job: Object) -> bool:
 
 
 def list_jobs(kube: Kube, selector: str = "") -> list[Object]:
+    selector = ",".join(filter(None, [selector, f"!{SUBMITTER_LABEL}"]))
     listed = (in_reach(kube, kind, selector) for kind in (RAYJOBS, PLAIN_JOBS))
     return [job for jobs in listed for job in jobs if not _is_part_of_another(job)]
+
+
+def active_jobs(kube: Kube, selector: str = "") -> list[Object]:
+    """Those that run or wait."""
+    selector = ",".join(filter(None, [selector, f"!{ENDED_LABEL}"]))
+    return list(filter(is_active, list_jobs(kube, selector)))
 
 
 def find_job(kube: Kube, ref: Ref) -> Object | None:
@@ -77,12 +90,6 @@ def is_active(job: Object) -> bool:
 
 def is_waiting(job: Object) -> bool:
     return is_active(job) and bool(job.get("spec", {}).get("suspend"))
-
-
-def has_started(job: Object) -> bool:
-    """Whether its entrypoint runs."""
-    status = job.get("status", {})
-    return bool(status.get("ready") if is_plain(job) else status.get("jobStatus") == "RUNNING")
 
 
 def has_succeeded(job: Object) -> bool:

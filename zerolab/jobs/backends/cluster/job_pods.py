@@ -7,21 +7,20 @@ from zerolab.jobs.backends.cluster.job_objects import job_name
 from zerolab.jobs.backends.cluster.training_pod import HOME, Manifest, mount, training_pod
 from zerolab.jobs.backends.ray_settings import NO_METADATA_FILE, RAY_VARIABLES
 from zerolab.lab.schema import ADMINISTRATOR
-from zerolab.lab.stack import SHARED
 from zerolab.plan import published
-from zerolab.plan.cluster.queue import PRIORITY_LABEL, QUEUE_LABEL
+from zerolab.plan.cluster.queue import LOW_QUEUE, PRIORITY_LABEL, QUEUE_LABEL
 from zerolab.plan.cluster.resources import Resources
 from zerolab.plan.cluster.runtime import Runtime, code_paths
 from zerolab.plan.run.pods import worker_pod
-from zerolab.plan.spaces import namespace_of, volume_mounts
+from zerolab.plan.spaces import LASTING_HOME, namespace_of, volume_mounts
 from zerolab.training.contract import trackers
+from zerolab.training.contract.pausing import GRACE_S
 from zerolab.training.contract.records import WorkerGroup
 from zerolab.training.contract.scratch import swaps
 from zerolab.training.contract.spec import MOUNT_PATH, SCRATCH_PATH, Contract
 from zerolab.training.model.download import CACHE_VARIABLE
 
 ENTRYPOINT = "zerolab.training.entrypoint"
-LASTING_HOME = f"{SHARED}/home"
 _CODE = "/opt/zerolab/code"
 _MODEL_CACHE = (
     f"http://{published.MODEL_CACHE}.{published.SYSTEM_NAMESPACE}.svc:{published.MODEL_CACHE_PORT}"
@@ -72,6 +71,15 @@ def contract_map(contract: Contract, presets: dict[str, str], job: Manifest) -> 
         "immutable": True,
         "data": {**presets, **contract.files(), NO_METADATA_FILE: "{}"},
     }
+
+
+def allow_for_preemption(template: Manifest, setting: Setting, role: str) -> None:
+    """Kueue deletes the pods, and kubelet runs this hook before it ends each."""
+    if setting.queue == LOW_QUEUE:
+        spec = template["spec"]
+        spec["terminationGracePeriodSeconds"] += GRACE_S
+        command = ["python3", "-m", "zerolab.training.launch.preemption", role]
+        spec["containers"][0]["lifecycle"] = {"preStop": {"exec": {"command": command}}}
 
 
 def worker_template(contract: Contract, setting: Setting, group: WorkerGroup) -> Manifest:

@@ -13,7 +13,7 @@ import tenacity
 from kubernetes.utils import parse_quantity
 
 from zerolab.errors import UsageError
-from zerolab.jobs.backends.cluster.job_objects import containers, is_active, job_path, list_jobs
+from zerolab.jobs.backends.cluster.job_objects import active_jobs, containers, job_path
 from zerolab.jobs.backends.cluster.queue import is_held, workload_path
 from zerolab.kube import ApiError, Kube, Object, path_of
 from zerolab.lab.problems import suggest
@@ -128,10 +128,6 @@ def end_maintenance(kube: Kube, reason: str, wholly: str | None = None) -> None:
 
     _change_nodes(kube, unmarked)
     release_jobs(kube, [job for job in active_jobs(kube) if is_held(job)])
-
-
-def active_jobs(kube: Kube) -> list[Object]:
-    return list(filter(is_active, list_jobs(kube)))
 
 
 def hold(kube: Kube, job: Object) -> None:

@@ -3,6 +3,7 @@
 from zerolab.jobs.backends.cluster.job_pods import (
     ENTRYPOINT,
     Setting,
+    allow_for_preemption,
     job_metadata,
     worker_template,
 )
@@ -24,6 +25,7 @@ def plain_job(contract: Contract, setting: Setting) -> Manifest:
     assert run.pods
     [group] = run.pods.groups
     template = worker_template(contract, setting, group)
+    allow_for_preemption(template, setting, "head")
     template["spec"]["restartPolicy"] = "Never"
     [container] = template["spec"]["containers"]
     container["command"] = ["python3", "-m", ENTRYPOINT]

@@ -1,8 +1,9 @@
 """What Kubernetes says of a submission's pods, in a line with its remedy."""
 
 import re
+from datetime import datetime
 
-from zerolab.jobs.backends.cluster.job_objects import failure_of, has_started, is_plain
+from zerolab.jobs.backends.cluster.job_objects import containers, failure_of, is_plain
 from zerolab.jobs.backends.cluster.rayjob import START_DEADLINE_S
 from zerolab.jobs.submissions import Ref
 from zerolab.kube import Kube, Object, condition, container_statuses, is_ready, path_of, why_waiting
@@ -10,6 +11,8 @@ from zerolab.lab.units import format_duration
 from zerolab.plan.published import SUBMISSION_LABEL
 
 _CRASHES = 3
+# By so much the clocks of two nodes may differ.
+_CLOCKS_S = 2
 _REMEDIES = {
     r"nodes are available": "see `zerolab verify` for the nodes, and `zerolab status` for runs",
     r"(?i)pull": "check `image` or `vllm_image`, and the way to its registry (network.proxy)",
@@ -19,6 +22,31 @@ _OUT_OF_MEMORY = "ran out of host memory (OOMKilled, exit -9); raise memory_per_
 
 def pods_of(kube: Kube, ref: Ref) -> list[Object]:
     return kube.items(path_of("pods", ref.namespace), f"{SUBMISSION_LABEL}={ref.id}")
+
+
+def current_pods(kube: Kube, ref: Ref, job: Object) -> list[Object]:
+    """Without a RayJob's submitter, and the pods that a plain Job has replaced."""
+    pods = sorted(pods_of(kube, ref), key=lambda pod: pod["metadata"]["creationTimestamp"])
+    if is_plain(job):
+        return pods[-1:]
+    return [pod for pod in pods if "ray.io/cluster" in pod["metadata"]["labels"]]
+
+
+def have_run_since(pods: list[Object], job: Object, since: float, with_workers: bool) -> bool:
+    """Whether the job's pods are there, and none has started anew after that time."""
+    if not with_workers:
+        pods = [
+            pod for pod in pods if pod["metadata"]["labels"].get("ray.io/node-type") != "worker"
+        ]
+    expected = sum(count for count, _ in containers(job)) if with_workers else 1
+    starts = [
+        container["state"].get("running", {}).get("startedAt")
+        for pod in filter(is_ready, pods)
+        for container in pod["status"]["containerStatuses"]
+    ]
+    return len(starts) == expected and all(
+        at and datetime.fromisoformat(at).timestamp() < since + _CLOCKS_S for at in starts
+    )
 
 
 def only_pod(kube: Kube, ref: Ref) -> str | None:
@@ -83,8 +111,6 @@ def crash_loop(kube: Kube, pods: list[Object]) -> str:
 
 
 def waiting_for(pods: list[Object], job: Object) -> str:
-    if has_started(job):
-        return "loading the data and the model"
     if is_plain(job):
         return trouble(pods) or "starting its pod"
     status = job.get("status", {})
@@ -92,4 +118,5 @@ def waiting_for(pods: list[Object], job: Object) -> str:
         return f"waiting for pods, perhaps for the last job's to go: {refused['message']}"
     if reason := trouble(pods):
         return reason
-    return "submitting" if status.get("jobDeploymentStatus") == "Running" else "starting Ray's pods"
+    is_whole = all(map(is_ready, pods)) and status.get("jobDeploymentStatus") == "Running"
+    return "starting its program" if pods and is_whole else "starting Ray's pods"

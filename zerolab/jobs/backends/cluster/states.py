@@ -1,5 +1,6 @@
 """A submission's state on a lab. Its folder is the record; the job adds what is happening."""
 
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
 from pydantic import ValidationError
@@ -9,10 +10,8 @@ from zerolab.jobs.backends.cluster.job_objects import (
     delete_job,
     ended_at,
     find_job,
-    has_started,
     has_succeeded,
     is_active,
-    is_plain,
     is_waiting,
     list_jobs,
     ref_of,
@@ -20,26 +19,28 @@ from zerolab.jobs.backends.cluster.job_objects import (
 from zerolab.jobs.backends.cluster.maintenance import describe, in_maintenance
 from zerolab.jobs.backends.cluster.pod_states import (
     crash_loop,
-    pods_of,
+    current_pods,
+    have_run_since,
     trouble,
     waiting_for,
     why_failed,
 )
-from zerolab.jobs.backends.cluster.queue import read_queue
+from zerolab.jobs.backends.cluster.queue import Entry, read_queue
 from zerolab.jobs.storage.files import Files
 from zerolab.jobs.submissions import (
-    RECENT_METRICS_BYTES,
     Ref,
     State,
-    parse_metrics,
-    state_of,
+    ended_with,
+    getting_ready,
+    once_started,
+    recorded_state,
+    resume_step,
     submitted_job,
-    with_data,
+    write_result,
 )
 from zerolab.kube import Kube, Object
 from zerolab.plan.published import USER_LABEL
 from zerolab.training.contract.folder import (
-    METRICS_FILE,
     MODEL_FOLDER,
     READY_FILE,
     RESULT_FILE,
@@ -51,52 +52,61 @@ _KEEP_ENDED = timedelta(days=7)
 
 def _result_of(kube: Kube, files: Files, ref: Ref, job: Object) -> Result:
     """Of an ended job that left none, or whose file NFS does not show yet."""
+    time = (ended := ended_at(job)) and datetime.fromisoformat(ended).timestamp()
     if not has_succeeded(job):
-        return Result(status="failed", error=why_failed(kube, job))
-    submitted = submitted_job(files, ref)
-    return Result(status="succeeded", export=submitted.export if submitted else MODEL_FOLDER)
+        return Result(status="failed", error=why_failed(kube, job), time=time or None)
+    export = submitted.export if (submitted := submitted_job(files, ref)) else MODEL_FOLDER
+    return Result(status="succeeded", export=export, time=time or None)
 
 
-def look(kube: Kube, files: Files, ref: Ref) -> State:
+def look(kube: Kube, files: Files, ref: Ref, queue: list[Entry] | None = None) -> State:
+    """`queue` is for a caller that has read it already."""
     try:
-        return with_data(files, _look(kube, files, ref))
+        return _look(kube, files, ref, queue)
     except ValidationError:  # its owner can write anything there
-        return State(ref, "failed", f"{ref.folder}/{RESULT_FILE} is damaged", [])
+        return State(ref, "failed", f"{ref.folder} has a damaged {RESULT_FILE} or {READY_FILE}", [])
 
 
-def _look(kube: Kube, files: Files, ref: Ref) -> State:
-    # In this order, so that a job that ends in between is not taken for one that left no result.
+def _look(kube: Kube, files: Files, ref: Ref, queue: list[Entry] | None) -> State:
+    if (state := recorded_state(files, ref)).ended:
+        return state
     job = find_job(kube, ref)
-    result = files.tail(f"{ref.folder}/{RESULT_FILE}")
-    metrics = files.tail(f"{ref.folder}/{METRICS_FILE}", -RECENT_METRICS_BYTES)
-    if not result and job is None:
-        result = Result(status="stopped", error="its job is gone").model_dump_json().encode()
-    elif not result and job and (has_succeeded(job) or not is_active(job)):
-        result = _result_of(kube, files, ref, job).model_dump_json().encode()
-    if result:
-        return state_of(ref, result, metrics, "")
-    assert job
+    if job is None or has_succeeded(job) or not is_active(job):
+        if (state := recorded_state(files, ref)).ended:  # in the meantime
+            return state
+        gone = Result(status="stopped", error="its job is gone")
+        return ended_with(state, _result_of(kube, files, ref, job) if job else gone)
     if is_waiting(job):
-        reasons = (entry.why for entry in read_queue(kube) if entry.submission == ref.id)
-        why = f"waiting in the queue: {next(reasons, '') or 'it is next'}"
-        return State(ref, "starting", why, parse_metrics(metrics), queued=True)
-    pods = pods_of(kube, ref)
-    if is_plain(job):  # which keeps the pods that it has replaced
-        pods = sorted(pods, key=lambda pod: pod["metadata"]["creationTimestamp"])[-1:]
+        entries = read_queue(kube) if queue is None else queue
+        return _waiting(files, state, next((e for e in entries if e.submission == ref.id), None))
+    pods = current_pods(kube, ref, job)
     if any("nodeName" not in pod["spec"] for pod in pods) and (away := in_maintenance(kube)):
-        why = f"waiting for a node: {describe(away)}"
-        return State(ref, "starting", why, parse_metrics(metrics))
-    if metrics:
-        return State(ref, "running", trouble(pods), parse_metrics(metrics))
-    if crash := crash_loop(kube, pods):
+        return getting_ready(files, state, f"waiting for a node: {describe(away)}")
+    if not state.recent and (crash := crash_loop(kube, pods)):
         # KubeRay would restart it until the deadline, while the other pods hold their GPUs.
-        _end(kube, files, ref, Result(status="failed", error=crash))
-        return State(ref, "failed", crash, [])
-    if has_started(job) and (submitted := submitted_job(files, ref)):
-        is_ready = bool(files.stat(f"{ref.folder}/{READY_FILE}"))
-        if known := submitted.status_once_started(is_ready):
-            return State(ref, known[0], trouble(pods) or known[1], [])
-    return State(ref, "starting", waiting_for(pods, job), [])
+        _end(kube, files, ref, result := Result(status="failed", error=crash))
+        return ended_with(state, result)
+    if not state.events:
+        return state if state.recent else getting_ready(files, state, waiting_for(pods, job))
+    # What its folder says is of the pods that it had then.
+    since = state.events[-1].time
+    if not have_run_since(pods, job, since, with_workers=state.status == "running"):
+        return getting_ready(files, state, waiting_for(pods, job))
+    if (state := once_started(files, state)).status != "running" and (reason := trouble(pods)):
+        return getting_ready(files, state, reason)
+    return state
+
+
+def _waiting(files: Files, state: State, entry: Entry | None) -> State:
+    why = entry.why if entry and entry.why else "it is next"
+    starts = entry and entry.estimated_start
+    state = replace(state, starts_at=datetime.fromisoformat(starts).timestamp() if starts else None)
+    if not entry or entry.status != "preempted":
+        return replace(state, status="queued", message=f"waiting in the queue: {why}")
+    if state.events and state.events[-1].phase.is_work:
+        return replace(state, status="preempted", message="saving a checkpoint, if it can")
+    origin = f" from step {step}" if (step := resume_step(files, state.ref)) else ""
+    return replace(state, status="preempted", message=f"waiting to go on{origin}: {why}")
 
 
 def stop(kube: Kube, files: Files, ref: Ref) -> State:
@@ -115,12 +125,12 @@ def remove_old_jobs(kube: Kube, files: Files, user: str, kept: timedelta = _KEEP
         if not (ref and ended) or is_active(job) or datetime.fromisoformat(ended) > oldest:
             continue
         # Only the job knows why a run that left no result has ended.
-        if files.stat(ref.folder) and not files.stat(path := f"{ref.folder}/{RESULT_FILE}"):
-            files.write(path, _result_of(kube, files, ref, job).model_dump_json())
+        if files.stat(ref.folder) and not files.stat(f"{ref.folder}/{RESULT_FILE}"):
+            write_result(files, ref, _result_of(kube, files, ref, job))
         delete_job(kube, job)
 
 
 def _end(kube: Kube, files: Files, ref: Ref, result: Result) -> None:
     if job := find_job(kube, ref):
         delete_job(kube, job)
-    files.write(f"{ref.folder}/{RESULT_FILE}", result.model_dump_json())
+    write_result(files, ref, result)

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from http import HTTPStatus
 from typing import Any
 
@@ -12,13 +12,12 @@ from zerolab.errors import UnreachableError, ZerolabError
 from zerolab.jobs.backends.cluster import maintenance
 from zerolab.jobs.backends.cluster.connect import open_files, whoami
 from zerolab.jobs.backends.cluster.job_objects import (
+    active_jobs,
     collection_of,
     delete_job,
-    is_active,
-    list_jobs,
     ref_of,
 )
-from zerolab.jobs.backends.cluster.job_pods import LASTING_HOME, Setting, contract_map
+from zerolab.jobs.backends.cluster.job_pods import Setting, contract_map
 from zerolab.jobs.backends.cluster.own_secrets import has_secret, own_names
 from zerolab.jobs.backends.cluster.plain_job import plain_job
 from zerolab.jobs.backends.cluster.rayjob import ray_job
@@ -38,6 +37,7 @@ from zerolab.plan.planner import Plan
 from zerolab.plan.published import NAMESPACE
 from zerolab.plan.run.pods import job_total
 from zerolab.plan.run_file import Limits
+from zerolab.plan.spaces import LASTING_HOME
 from zerolab.training.contract.folder import CONTRACT_FOLDER
 from zerolab.training.contract.records import Submission
 from zerolab.training.contract.spec import Contract
@@ -112,8 +112,8 @@ def submit_job(
             "Note: %s. A job that does not fit the other nodes waits until that ends.", state
         )
     # Kueue does not count a job that is older than the queue.
-    outside = list_jobs(kube, f"!{QUEUE_LABEL}")
-    if not lab.queue or any(map(is_active, outside)):
+    outside = active_jobs(kube, f"!{QUEUE_LABEL}")
+    if not lab.queue or outside:
         run = contract.run
         assert run.pods
         _wait_for_quota(
@@ -137,7 +137,7 @@ def submit_job(
 
 def job_for(kube: Kube, contract: Contract, limits: Limits) -> Object:
     user, lab = contract.submission.user, limits.lab
-    queue = queue_of(lab, user) if lab.queue else None
+    queue = queue_of(lab, user, contract.run.priority) if lab.queue else None
     manifest_of = ray_job if contract.run.needs_ray else plain_job
     return manifest_of(contract, Setting(limits.runtime, queue, own_names(kube, user)))
 
@@ -165,7 +165,7 @@ def _create_once(kube: Kube, collection: str, body: Object) -> None:
             raise
 
 
-def follow(kube: Kube, ref: Ref) -> Iterator[State]:
+def follow(kube: Kube, ref: Ref) -> Generator[State, None, None]:
     """The submission's state every few seconds, until it has ended. Rides out a lost connection."""
     heard, lost = time.monotonic(), False
     while True:
@@ -228,7 +228,7 @@ def _wait_for_quota(kube: Kube, lab_name: str, needed: Resources) -> None:
         if not short:
             return
         # The pods of a job that has just ended take some seconds to go.
-        jobs = filter(is_active, list_jobs(kube))
+        jobs = active_jobs(kube)
         with open_files(kube) as files:
             busy = [
                 ref

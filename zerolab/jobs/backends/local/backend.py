@@ -7,9 +7,9 @@ from pathlib import Path
 
 from zerolab.errors import ZerolabError
 from zerolab.jobs.backends.base import Backend
-from zerolab.jobs.backends.local.process import has_ended, state_here, write_result
+from zerolab.jobs.backends.local.process import has_ended, state_here
 from zerolab.jobs.storage.files import LocalFiles
-from zerolab.jobs.submissions import Ref, State, submitted_run
+from zerolab.jobs.submissions import Ref, State, submitted_run, write_result
 from zerolab.lab.schema import ADMINISTRATOR
 from zerolab.training.contract.folder import CONTRACT_FOLDER, METRICS_FILE
 from zerolab.training.contract.results import Result
@@ -47,7 +47,7 @@ class LocalBackend(Backend):
             raise ZerolabError(f"{ref.run} {ref.id} has ended already: {state.status}")
         if self._is_copy_from_a_lab(ref):
             raise ZerolabError(f"{ref.folder} is a copy from a lab", "stop it without --here")
-        write_result(ref, Result(status="stopped"))
+        write_result(self.files, ref, Result(status="stopped"))
         deadline = time.monotonic() + _STOP_S
         while not has_ended(ref):
             if time.monotonic() > deadline:

@@ -18,21 +18,19 @@ from zerolab.jobs.backends.ray_settings import NO_METADATA_FILE, RAY_VARIABLES
 from zerolab.jobs.storage import inputs
 from zerolab.jobs.storage.files import LocalFiles
 from zerolab.jobs.submissions import (
-    RECENT_METRICS_BYTES,
     Ref,
     State,
     has_unsaved_steps,
     new_id,
-    state_of,
-    with_data,
+    once_started,
+    recorded_state,
+    write_result,
 )
 from zerolab.lab.stack import Stack
 from zerolab.training.contract import trackers
 from zerolab.training.contract.folder import (
     CONTRACT_FOLDER,
-    METRICS_FILE,
     PAUSE_FILE,
-    READY_FILE,
     RESULT_FILE,
 )
 from zerolab.training.contract.records import Submission
@@ -122,12 +120,12 @@ def run_here(ref: Ref) -> Generator[State, None, None]:
                     continue
                 yield state
                 if (folder / _STOPPING).exists() and not has_unsaved_steps(LocalFiles(), state):
-                    write_result(ref, outcome)
+                    write_result(LocalFiles(), ref, outcome)
             error = f"the entrypoint ended with status {process.returncode}, and left no result"
             outcome = Result(status="failed", error=error)
         finally:
             if not (folder / RESULT_FILE).exists():
-                write_result(ref, outcome)
+                write_result(LocalFiles(), ref, outcome)
             process.terminate()  # Ray takes down its own processes on this
             _ends_within(process, _STOP_S)
             with contextlib.suppress(ProcessLookupError):
@@ -148,21 +146,12 @@ def stop_once_saved(ref: Ref) -> bool:
 
 
 def state_here(ref: Ref) -> State:
-    files = LocalFiles()
-    result = files.tail(f"{ref.folder}/{RESULT_FILE}")
-    if not result and files.stat(f"{ref.folder}/{READY_FILE}"):
-        return State(ref, "running", "serving", [])
-    metrics = files.tail(f"{ref.folder}/{METRICS_FILE}", -RECENT_METRICS_BYTES)
     try:
-        state = state_of(ref, result, metrics, "starting, and loading the model")
-        return with_data(files, state)
+        state = recorded_state(LocalFiles(), ref)
     except ValueError:
         message = f"{ref.folder}/{RESULT_FILE} is damaged"
         raise UsageError(message, "remove it to see the rest") from None
-
-
-def write_result(ref: Ref, result: Result) -> None:
-    LocalFiles().write(f"{ref.folder}/{RESULT_FILE}", result.model_dump_json())
+    return once_started(LocalFiles(), state) if state.events and not state.ended else state
 
 
 def _ends_within(process: "subprocess.Popen[bytes]", seconds: float) -> bool:

@@ -1,51 +1,52 @@
-"""A session for debugging: a queued job whose pod only waits."""
+"""Joins this computer's terminal, or its standard streams, to a shell's pod."""
 
 import contextlib
 import fcntl
 import json
 import os
 import select
+import socket
 import struct
 import sys
 import termios
+import threading
 import tty
 from collections.abc import Iterator
 
-from zerolab.errors import ZerolabError
 from zerolab.kube import Kube, Process
 from zerolab.lab.stack import SHARED
-from zerolab.lab.units import format_duration
-from zerolab.plan.fit.reservation import Wish, reserve
-from zerolab.plan.run_file import Limits, hardware_for
-from zerolab.training.contract.jobs import Shell
-from zerolab.training.contract.spec import Contract
+from zerolab.training.contract.session import SSH_PORT
 
-USUAL_TIME_S = 3600
-_RUN = "shell"
+_ENTER = ["env", f"--chdir={SHARED}", "python3", "-m", "zerolab.training.interactive.enter"]
 _PING_S = 20
 _STDOUT, _STDERR, _STATUS, _RESIZE = 1, 2, 3, 4
 
 
-def plan_shell(limits: Limits, user: str, gpus: int | None, time: str | None) -> Contract[Shell]:
-    lab = limits.lab
-    hardware = hardware_for(user, lab)
-    has_gpus = hardware.gpus > 0
-    if gpus is not None and bool(gpus) != has_gpus:
-        why = "every worker of this lab has a GPU" if has_gpus else "this lab has no GPUs"
-        raise ZerolabError(f"--gpus {gpus}: {why}", "leave the option out")
-    most_s = (lab.queue and lab.queue.time_limit_s) or USUAL_TIME_S
-    wish = Wish(gpus or 1, time=time or format_duration(min(most_s, USUAL_TIME_S)))
-    return Contract(Shell(**reserve(_RUN, wish, hardware).envelope), {})
-
-
 def enter(kube: Kube, namespace: str, pod: str, command: str | None) -> int:
     """Bash in that pod, on this terminal unless there is a command. Returns its exit status."""
-    start = ["env", f"--chdir={SHARED}", f"TERM={os.environ.get('TERM', 'xterm')}", "bash"]
     if command is not None:
-        with kube.execute(namespace, pod, [*start, "-c", command], stdin=False) as process:
+        with kube.execute(namespace, pod, [*_ENTER, command], stdin=False) as process:
             return _relay(process, None)
-    with kube.execute(namespace, pod, start, tty=True) as process, _raw(sys.stdin.fileno()):
+    with kube.execute(namespace, pod, _ENTER, tty=True) as process, _raw(sys.stdin.fileno()):
         return _relay(process, sys.stdin.fileno())
+
+
+def carry_ssh(kube: Kube, namespace: str, pod: str) -> None:
+    """As `ssh`'s ProxyCommand, until either side ends."""
+
+    def send() -> None:
+        with contextlib.suppress(OSError):
+            while data := os.read(sys.stdin.fileno(), 2**16):
+                far.sendall(data)
+        with contextlib.suppress(OSError):
+            far.shutdown(socket.SHUT_RDWR)
+
+    with contextlib.closing(kube.forward(namespace, pod, SSH_PORT)) as far:
+        threading.Thread(target=send, daemon=True).start()
+        with contextlib.suppress(OSError):
+            while data := far.recv(2**16):
+                sys.stdout.buffer.write(data)
+                sys.stdout.buffer.flush()
 
 
 @contextlib.contextmanager
@@ -74,7 +75,7 @@ def _relay(process: Process, terminal: int | None) -> int:
             process.send(b"")  # or something on the way would take the connection for dead
         if terminal is not None and terminal in ready:
             if not (typed := os.read(terminal, 2**12)):
-                return 0
+                raise EOFError
             process.send(typed)
         if sources[0] not in ready:
             continue

@@ -1,4 +1,4 @@
-"""Runs in a pod, as `python -c`, and repeats Kueue's metrics over HTTP. Standard library only.
+"""Repeats Kueue's metrics over HTTP.
 
 Kueue wants a token, which the API server's proxy does not pass on.
 """

@@ -1,0 +1,1 @@
+"""The pod of a shell or a notebook."""
