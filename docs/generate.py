@@ -86,7 +86,7 @@ def _commands(path: str, command: Any) -> Iterator[str]:
     records = [parameter.get_help_record(context) for parameter in command.params]
     rows = [
         (re.sub(r" <(str|path|list\[str\])>| range", "", name), " ".join(text.split()))
-        for name, text in records
+        for name, text in filter(None, records)
     ]
     common = [f"[{name}]" for name, _ in rows if name in _COMMON and name.startswith("-")]
     yield from (f"### {path}", "", f"`{' '.join(['zerolab', path, *arguments, *common])}`", "")

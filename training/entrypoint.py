@@ -16,11 +16,9 @@ from zerolab.training.contract.jobs import Evaluate, Script, Serve, Shell, Train
 from zerolab.training.contract.results import DataReport, Result
 from zerolab.training.contract.spec import MOUNT_PATH, Contract
 from zerolab.training.errors import StoppedError
-from zerolab.training.launch import fallbacks, restarts
+from zerolab.training.launch import fallbacks, log_filter, restarts
 from zerolab.training.telemetry import failures, peaks
 
-# Ray Train says this every second when the dashboard is off.
-_NOISE = "Failed to query Ray Train Controller actor state"
 _RESULT_BYTES = 2**16
 
 
@@ -74,8 +72,7 @@ def _exported_step(contract: Contract) -> int | None:
 
 def _copy_output_to(log: Path) -> None:
     """Ray sends the workers' output here too, so the file has the whole run, and outlives it."""
-    script = 'grep --line-buffered --text -vF "$0" | tee -a "$1"'
-    tee = subprocess.Popen(["sh", "-c", script, _NOISE, log], stdin=subprocess.PIPE)
+    tee = subprocess.Popen([sys.executable, "-IS", log_filter.__file__, log], stdin=subprocess.PIPE)
     assert tee.stdin
     for stream in sys.stdout, sys.stderr:
         os.dup2(tee.stdin.fileno(), stream.fileno())

@@ -35,7 +35,7 @@ class Server:
             server_factory=lambda: _Connection(self),
             server_host_keys=[asyncssh.generate_private_key("ssh-ed25519")],
             process_factory=self._serve,
-            sftp_factory=True,
+            sftp_factory=_Sftp,
             encoding=None,
             line_editor=False,
             gss_host=None,
@@ -67,7 +67,7 @@ class Server:
         if agent := process.channel.get_agent_path():
             variables["SSH_AUTH_SOCK"] = agent
         place: dict[str, Any] = {"env": variables, "cwd": Path(variables["HOME"])}
-        if process.term_type:
+        if process.term_type is not None:
             variables["TERM"] = "xterm-256color"
             status = await self._on_a_terminal(process, command, place)
         else:
@@ -160,6 +160,11 @@ class _Terminal:
             await is_ready.wait()
         finally:
             unwatch(self._descriptor)
+
+
+class _Sftp(asyncssh.SFTPServer):
+    def exit(self) -> None:
+        self.channel.exit(0)  # or `scp` takes a finished copy for a failed one
 
 
 class _Connection(asyncssh.SSHServer):

@@ -52,12 +52,12 @@ def notebook(
                 token = shells.session_of(backend, ref).token
             servers.forward(target.kube, ref, listener, JUPYTER_PORT)
             url = f"http://127.0.0.1:{listener.getsockname()[1]}/lab?token={token}"
+            code, shown = 0, ""
             if as_json:
                 print_json({"ok": True, "submission": ref.id, "url": url, "token": token})
             else:
                 out.print(url)
             err.print(f"It is open {terms(job)}. Ctrl-C leaves it running.")
-            code, shown = 0, ""
             for state in follow(target.kube, ref):
                 if not state.ended and state.message not in ("", shown):
                     err.print(f"Note: {state.message}.")

@@ -8,6 +8,8 @@ RAY_VARIABLES = {
     "RAY_DEDUP_LOGS": "0",
     "RAY_COLOR_PREFIX": "0",
     "RAY_TRAIN_ENABLE_PRINT_PATCH": "0",  # or every line of a rank is logged twice
+    # An actor that takes seconds to start, and waits for a cloud to take its machines back.
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
     # Large CPU tensors get huge pages. Without, page faults take most of a step on a CPU.
     "THP_MEM_ALLOC_ENABLE": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",

@@ -24,7 +24,10 @@ _SUBMITTER_RETRIES = 20
 _OBJECT_STORE = {"object-store-memory": str(200 * 2**20)}
 
 # In place of KubeRay's init container, which imports Ray on a fifth of a core every five seconds.
-_AWAIT_HEAD = 'until (: </dev/tcp/"$FQ_RAY_IP"/"$RAY_PORT") 2>/dev/null; do sleep 0.3; done'
+# Some clusters' DNS remembers for 30 s that the head had no address yet, hence the first pause.
+_AWAIT_HEAD = (
+    'sleep 3; until (: </dev/tcp/"$FQ_RAY_IP"/"$RAY_PORT") 2>/dev/null; do sleep 0.3; done'
+)
 # KubeRay's own first looks after ten seconds, and then every five.
 _READINESS = {
     "httpGet": {"path": "/api/healthz", "port": 52365},
