@@ -1,5 +1,6 @@
 """Starts the ranks with Ray Train, and waits for them."""
 
+import gc
 import os
 import threading
 import uuid
@@ -50,8 +51,11 @@ def _allocator_settings() -> dict[str, str]:
 def _rank(settings: dict[str, Any]) -> None:
     os.environ["DS_ACCELERATOR"] = "cuda" if settings["gpu"] else "cpu"  # read at import
     check_all_reduce(settings["gpu"], ALL_REDUCE_S)
+    gc.disable()  # imports make millions of objects, and no garbage
     from zerolab.training.engine.loop import train
 
+    gc.freeze()
+    gc.enable()
     train(settings["contract"], settings["source"], settings["tokens"])
 
 

@@ -12,8 +12,11 @@ from transformers import PreTrainedModel
 
 
 def skip_shared_memory_op() -> None:
-    """On a CPU, DeepSpeed compiles this op at every start, and fails without a compiler."""
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    """On a CPU, DeepSpeed compiles this op at every start, and fails without a compiler.
+
+    Nothing else asks this table, whose first use takes seconds to probe every op.
+    """
+    vars(deepspeed.ops)["__compatible_ops__"] = {}
 
 
 def lengthen_timeouts() -> None:

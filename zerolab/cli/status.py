@@ -20,7 +20,9 @@ from zerolab.cli.output import (
     print_table,
     table,
 )
+from zerolab.lab.stack import stack_named
 from zerolab.lab.units import GIB
+from zerolab.tools import pulumi
 
 if TYPE_CHECKING:
     from zerolab.jobs.overview import Overview
@@ -39,6 +41,8 @@ def status(
     as_json: JsonOption = False,
 ) -> None:
     """List submissions, who runs what, who waits and why, and who holds each card."""
+    if stack and not here and stack_named(stack).file.is_file():
+        pulumi.ask_for_outputs_early(stack_named(stack))
     from zerolab.jobs.overview import read_overview
     from zerolab.jobs.target import find_target
 

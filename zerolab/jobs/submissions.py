@@ -2,6 +2,7 @@
 
 import calendar
 import contextlib
+import functools
 import itertools
 import json
 import math
@@ -46,6 +47,7 @@ _EVALUATIONS_BYTES = _EVENTS_BYTES = _RECORD_BYTES = 2**18
 _ID_TIME = "%Y%m%d-%H%M%S"
 
 
+@functools.cache
 def runs_of(owner: str, viewer: str) -> str:
     return seen_by(viewer, owner, RUNS)
 

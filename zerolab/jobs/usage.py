@@ -104,7 +104,7 @@ def read_accounts(files: Files, since: float = 0) -> Accounts:
 
 
 def with_storage_now(accounts: Accounts, files: Files, now: float) -> Accounts:
-    """The keeper adds up files once an hour. This adds up those that the user can see."""
+    """The keeper adds up files now and then. This adds up those that the user can see."""
 
     def sizes(folder: str) -> dict[str, int | None]:
         entries = files.listing(folder, with_sizes=True) if files.stat(folder) else []

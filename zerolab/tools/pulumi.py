@@ -1,5 +1,6 @@
 """Pulumi, its Kubernetes provider and KubeRay's CRDs: downloaded, or else built from source."""
 
+import json
 import logging
 import os
 import platform
@@ -8,8 +9,9 @@ import subprocess
 import sys
 import tarfile
 import tempfile
+import threading
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -200,6 +202,28 @@ def unreadable_stack(name: str, reason: str) -> UnreachableError:
         "log in to its backend, and export PULUMI_CONFIG_PASSPHRASE (after `make demo`: "
         f"`. .zerolab/env`); if it is new, run `pulumi stack init {name}`",
     )
+
+
+_OUTPUTS = ("stack", "output", "--json", "--show-secrets")
+_asked_early: "dict[Stack, Future[str]]" = {}
+
+
+def ask_for_outputs_early(stack: Stack) -> None:
+    """Pulumi takes a second for a large state, in which a command can do its imports."""
+    future = _asked_early[stack] = Future()
+
+    def wait() -> None:
+        try:
+            future.set_result(ask(stack, *_OUTPUTS))
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=wait, daemon=True).start()
+
+
+def outputs(stack: Stack) -> dict[str, object]:
+    early = _asked_early.pop(stack, None)
+    return dict(json.loads(early.result() if early else ask(stack, *_OUTPUTS)))
 
 
 def ask(stack: Stack, *arguments: str) -> str:

@@ -23,7 +23,7 @@ from .news import News
 _SHARED = Path("/shared")
 _ENDED = "zerolab.io/ended"
 _JOB_UID = "kueue.x-k8s.io/job-uid"
-_ROUND_S, _LEAST_ROUND_S, _SCRAPE_S, _STORAGE_S = 3, 0.5, 10, 3600
+_ROUND_S, _LEAST_ROUND_S, _SCRAPE_S, _STORAGE_S = 3, 0.5, 10, 60
 # A ConfigMap holds 1 MiB.
 _MOST_LISTED = 400
 
@@ -129,9 +129,14 @@ class Keeper:
         if not self._books:
             if not (_SHARED / ".layout").exists():  # the first `pulumi up` has yet to make `common`
                 return
-            folder = _SHARED / self._settings.records
+            settings = self._settings
+            folder = _SHARED / settings.records
             self._books = ledger.Ledger(folder, now), News(folder)
-            _repeat(lambda: ledger.note_storage(folder, _SHARED, time.time()), _STORAGE_S)
+            _repeat(
+                lambda: ledger.note_storage(folder, _SHARED, settings.administrator, time.time()),
+                _STORAGE_S,
+                50,
+            )
         accounts, news = self._books
         accounts.note(self._of_jobs([*self._gone, *present]), now)
         self._gone.clear()
@@ -200,11 +205,14 @@ def _attempt(action: Callable[[], object]) -> None:
         traceback.print_exc()
 
 
-def _repeat(action: Callable[[], object], every_s: float) -> None:
+def _repeat(action: Callable[[], object], every_s: float, rest: float = 0) -> None:
+    """With a pause of at least `rest` times as long as the action has taken."""
+
     def loop() -> None:
         while True:
+            began = time.monotonic()
             _attempt(action)
-            time.sleep(every_s)
+            time.sleep(max(every_s, rest * (time.monotonic() - began)))
 
     threading.Thread(target=loop, daemon=True).start()
 

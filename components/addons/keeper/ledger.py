@@ -2,7 +2,7 @@
 
 usage/YYYY-MM.jsonl    a line for each pod that has ended
 usage/running.json     those lines for the other pods, as far as they have got
-storage/YYYY-MM.jsonl  a line whenever the size of someone's files has changed
+storage/YYYY-MM.jsonl  a line whenever the size of someone's files has changed by a hundredth
 """
 
 import contextlib
@@ -11,13 +11,15 @@ import math
 import os
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from .api import Object, only
 
 HALF_LIFE_S = 7 * 86400
 _SAVE_S = 5
+_NOTABLE = 0.01
+_NOT_OWN = ("members", "former-members", "common", "models")
 
 
 def append(file: Path, line: Object) -> None:
@@ -101,20 +103,23 @@ class Ledger:
         return int(line[resource] * max(0, end - start) * HALF_LIFE_S / math.log(2) * 1000)
 
 
-def note_storage(folder: Path, shared: Path, now: float) -> None:
-    """Members' folders, each with what they have published."""
+def note_storage(folder: Path, shared: Path, administrator: str, now: float) -> None:
+    """Each user's folder, with what they have published."""
     known = {line["user"]: line["bytes"] for line in _lines(folder / "storage")}
-    sizes: Mapping[str, int] = dict.fromkeys(known, 0) | {
-        home.name: _size(home) + _size(shared / "common" / home.name)
-        for home in shared.glob("members/*")
+    places = {home.name: [home] for home in shared.glob("members/*")}
+    places[administrator] = [top for top in shared.iterdir() if top.name not in _NOT_OWN]
+    sizes = dict.fromkeys(known, 0) | {
+        user: sum(map(_size, [*tops, shared / "common" / user])) for user, tops in places.items()
     }
     for user, size in sizes.items():
-        if size != known.get(user):
+        if user not in known or abs(size - known[user]) > size * _NOTABLE:
             line = {"format_version": 1, "time": round(now), "user": user, "bytes": size}
             append(_month_file(folder / "storage", now), line)
 
 
 def _size(top: Path) -> int:
+    if top.is_symlink() or not top.is_dir():
+        return top.lstat().st_size if top.exists() else 0
     size = 0
     for parent, _, names in os.walk(top):
         for name in names:

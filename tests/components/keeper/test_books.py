@@ -61,7 +61,7 @@ def test_storage_is_that_of_the_periods_end(tmp_path):
     for folder in "members/ada/data", "common/ada":
         (tmp_path / folder).mkdir(parents=True)
         (tmp_path / folder / "file").write_bytes(bytes(100))
-    note_storage(tmp_path / RECORDS, tmp_path, NEW_YEAR)
+    note_storage(tmp_path / RECORDS, tmp_path, "admin", NEW_YEAR)
     (tmp_path / "members/ada/data/more").write_bytes(bytes(50))
     with shared_at(tmp_path) as files:
         accounts = with_storage_now(read_accounts(files), files, NEW_YEAR + 2)

@@ -35,7 +35,7 @@ def test_deepspeed_start_compiles_its_shared_memory_op_unasked(monkeypatch):
     builder = types.SimpleNamespace(NAME="deepspeed_shm_comm", load=lambda: 1 / 0)
     accelerator = types.SimpleNamespace(create_op_builder=lambda _: builder)
     monkeypatch.setattr(backend, "get_accelerator", lambda: accelerator)
-    monkeypatch.setitem(deepspeed.ops.__compatible_ops__, builder.NAME, True)
+    monkeypatch.setitem(vars(deepspeed.ops), "__compatible_ops__", {builder.NAME: True})
     with pytest.raises(ZeroDivisionError):
         backend.build_shm_op()
     deepspeed_start.skip_shared_memory_op()

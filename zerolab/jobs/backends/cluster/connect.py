@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import json
 import time
 from collections.abc import Iterator
 
@@ -55,8 +54,7 @@ def in_reach(kube: Kube, resource: str, selector: str = "") -> list[Object]:
 
 
 def _stack_kubeconfig(stack: Stack) -> str:
-    outputs = pulumi.ask(stack, "stack", "output", "--json", "--show-secrets")
-    if not (kubeconfig := json.loads(outputs).get("kubeconfig")):
+    if not (kubeconfig := pulumi.outputs(stack).get("kubeconfig")):
         raise UnreachableError(f"{stack.name} is not deployed", f"run `pulumi up -s {stack.name}`")
     return str(kubeconfig)
 
