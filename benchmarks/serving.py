@@ -100,6 +100,8 @@ async def _serving(
         try:
             assert process.stdout
             told = json.loads("".join(iter(process.stdout.readline, "}\n")) + "}")
+            if not told["ok"]:
+                raise SystemExit(told["problems"][0]["message"])
             async with aiohttp.ClientSession(
                 headers={"Authorization": f"Bearer {_KEY}"}, connector=aiohttp.TCPConnector(limit=0)
             ) as http:

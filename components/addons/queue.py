@@ -92,7 +92,8 @@ class Queue(pulumi.ComponentResource):
         shipped = declare(self, manifest("v1", "ConfigMap", KEEPER, data=code), system)
         pod = _keeper(plan, nfs_server, system, fingerprint(code))
         # Its first start waits for the Ray image. Two at once would write the accounts twice.
-        keeper = workload("Deployment", KEEPER, pod, 3600, strategy={"type": "Recreate"})
+        in_turn = {"type": "RollingUpdate", "rollingUpdate": {"maxSurge": 0, "maxUnavailable": 1}}
+        keeper = workload("Deployment", KEEPER, pod, 3600, strategy=in_turn)
         declare(self, keeper, system, depends_on=[shipped])
         self.register_outputs({})
 

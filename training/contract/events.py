@@ -10,7 +10,7 @@ from zerolab.training.contract.records import Record
 
 
 class Phase(StrEnum):
-    BEGUN = "starting"
+    BEGUN = "starting its program"
     MODEL = "fetching the model"
     DATA = "preparing the data"
     RANKS = "starting the ranks"

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import math
 import os
 import re
 import sys
@@ -29,6 +30,7 @@ _VARIABLES = {
 _ERROR = re.compile(r"\b\w*(?:Error|Exception): \S.*|error: \S.*|Value error, \S.*")
 _CONSEQUENCE = re.compile(r"initialization failed|See root cause|validation errors? for")
 _STOP_S = 3
+_CPU_BLOCK_TOKENS = 128
 
 
 def arguments(settings: Serving, gpus: int, parsers: dict[str, str | None]) -> list[str]:
@@ -55,7 +57,9 @@ def arguments(settings: Serving, gpus: int, parsers: dict[str, str | None]) -> l
         options["pipeline-parallel-size"] = gpus // settings.tensor_parallel
         options["gpu-memory-utilization"] = settings.gpu_memory_share
     else:
-        options["kv-cache-memory-bytes"] = settings.cache_bytes
+        # It rounds a context up to whole blocks, and keeps one more block empty.
+        spare = 2 * _CPU_BLOCK_TOKENS / (settings.cache_tokens or settings.context)
+        options["kv-cache-memory-bytes"] = math.ceil(settings.cache_bytes * (1 + spare))
     if parsers["tool-call-parser"]:
         flags.append("enable-auto-tool-choice")
     modules = [json.dumps({"name": name, "path": path}) for name, path in adapters.items()]

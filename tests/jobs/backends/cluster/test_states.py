@@ -96,7 +96,7 @@ def happened(folder, *events):
     write_lines(folder / "events.jsonl", lines)
 
 
-TRAINS = [(10, "starting"), (20, "training")]
+TRAINS = [(10, "starting its program"), (20, "training")]
 AGAIN = (90, "starting the ranks", ("restart", {"step": 5, "cause": "rank 1 was killed"}))
 WHOLE = pod("head"), pod("worker")
 
@@ -104,7 +104,7 @@ WHOLE = pod("head"), pod("worker")
 @pytest.mark.parametrize(
     ("events", "pods", "status", "message"),
     [
-        ([(10, "starting"), (12, "loading the model")], WHOLE, "starting", "loading the model"),
+        ([(10, "starting its program"), (12, "loading the model")], WHOLE, "starting", "loading the model"),
         (TRAINS, WHOLE, "running", ""),
         (TRAINS, WHOLE[:1], "restarting", "from step 5: "),
         (TRAINS, (pod("head", SUBMITTED + 60), WHOLE[1]), "restarting", "from step 5: "),
