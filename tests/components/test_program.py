@@ -95,9 +95,13 @@ def test_the_queue_has_what_the_quota_leaves_and_a_limited_member_has_their_own(
     assert amounts("Cohort", "zerolab", "nominalQuota") == whole
     assert sorted(declared.of("LocalQueue")) == [
         "default",
+        "low",
+        "zerolab-member-ada/low",
         "zerolab-member-ada/member-ada",
         "zerolab-member-ben/default",
+        "zerolab-member-ben/low",
     ]
+    assert not amounts("ClusterQueue", "zerolab-low", "borrowingLimit")
     limit = amounts("ClusterQueue", "zerolab-member-ada", "borrowingLimit")
     assert limit == {"nvidia.com/gpu": "2"}
 

@@ -47,6 +47,8 @@ def test_a_released_job_opens_as_its_kind_with_every_value_that_it_uses(name):
     if name == "serve":  # its `model` was a placeholder
         assert not new.pop("model")["name"] and new["serving"]["engine"] == "transformers"
         new["serving"] = {key: new["serving"][key] for key in old["serving"]}
+    if name == "shell":
+        assert [new.pop(key) for key in ("notebook", "idle_s", "stays")] == [False, None, False]
     assert new == {key: old["script" if key == "code" else key] for key in new}
     assert read_job(job.model_dump_json().encode()) == job
 
