@@ -65,6 +65,12 @@ def test_a_shell_outlives_its_connection_and_exit_frees_its_pod(lab, ada):
     wait_until(lambda: not lab.objects("pods", "-A", "-l", "zerolab.io/run=shell"), "the pod to go")
 
 
+def test_a_commands_exit_status_is_its_jobs_result(ada):
+    ada.zerolab("shell", "-c", "exit 5", status=5)
+    state = ada.report("status", "shell")["submissions"][-1]
+    assert (state["status"], state["message"]) == ("failed", "its command ended with status 5")
+
+
 def test_ssh_rsync_scp_and_a_port_forward_reach_a_shell_and_pip_installs_into_the_home(ada, ben):
     config = ada.folder / ada.write("ssh config", ada.zerolab("shell", "--ssh").stdout)
     ssh, host = ["ssh", "-F", config], "zerolab-local"

@@ -139,3 +139,9 @@ def test_users_may_be_names_alone(tmp_path, users):
 )
 def test_bad_members_are_named(tmp_path, keys, path):
     assert [problem.path for problem in problems_of(tmp_path, example() | keys)] == [path]
+
+
+def test_a_low_run_may_ask_for_more_than_its_members_limit_and_takes_no_more_unasked(load):
+    low = {**RUN, "priority": "low"}
+    assert load(low, "ada").batch.workers == 2
+    assert load({**low, "workers": 4}, "ada").batch.workers == 4

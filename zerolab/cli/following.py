@@ -226,6 +226,7 @@ def show(states: Iterable["State"], seen: "list[State] | None" = None) -> None:
                 if state.seconds_left is not None:
                     left = duration(state.seconds_left)
                     text += f"  {left} left" if state.seconds_left else "  saving the model"
+                    text += f"; {state.message}" * bool(state.message)
             bar.update(
                 task, description=text, completed=last.get("step", 0), total=last.get("total_steps")
             )

@@ -20,6 +20,7 @@ from zerolab.cli.entering import (
 )
 from zerolab.cli.output import LabArgument, err, guarding_the_terminal, out
 from zerolab.errors import UnreachableError, UsageError, ZerolabError
+from zerolab.training.contract.results import Result
 
 if TYPE_CHECKING:
     from zerolab.jobs.submissions import Ref
@@ -51,14 +52,17 @@ def shell(
     if command is None and not (ssh or sys.stdin.isatty()):
         command = sys.stdin.read()
     if command is not None and (ssh or idle):
-        raise UsageError("--ssh and --idle are for a prompt, and not for a command")
+        raise UsageError(
+            "--ssh and --idle are for a prompt, and not for a command from -c or standard input",
+            "leave them out, or run it on a terminal",
+        )
     host, entry = shells.ssh_entry(stack) if ssh else ("", "")
     times = seconds_of("--time", time), seconds_of("--idle", idle)
     asked = shells.Asked(gpus, *times, stays=ssh, for_a_command=command is not None)
     for ending in signal.SIGTERM, signal.SIGHUP:
         signal.signal(ending, signal.default_int_handler)
     ref, job, is_new = find_or_submit(target, asked, new or command is not None)
-    code, is_done = CTRL_C, is_new
+    code, is_done, status = CTRL_C, is_new, None
     try:
         pod = wait_for_pod(target, ref)
         err.print(f"In {pod}, {terms(job)}. Only /shared, which has your home, outlives it.")
@@ -71,20 +75,28 @@ def shell(
             code = UnreachableError.exit_code
             with contextlib.nullcontext() if command is None else guarding_the_terminal():
                 code, is_done = enter(target.kube, ref.namespace, pod, command), True
+            status = None if command is None else code
     except KeyboardInterrupt:
         code = CTRL_C
     finally:
         if is_done or not ssh:
-            _leave(target, ref, is_done)
+            _leave(target, ref, is_done, status)
     raise typer.Exit(code)
 
 
-def _leave(target: "Target", ref: "Ref", is_done: bool) -> None:
+def _leave(target: "Target", ref: "Ref", is_done: bool, status: int | None) -> None:
+    """`status` is that of a command which has run to its end."""
+    from zerolab.jobs.backends.cluster import states
     from zerolab.jobs.shells import session_of
 
     with target.open() as backend:
         if (last := backend.look(ref)).ended:
             err.print(f"The shell has ended. {last.message.partition(';')[0]}")
+        elif status is not None:
+            failed = Result(status="failed", error=f"its command ended with status {status}")
+            states.end(
+                target.kube, backend.files, ref, failed if status else Result(status="succeeded")
+            )
         elif is_done and not session_of(backend, ref).stays:
             backend.stop(ref)
         else:

@@ -92,7 +92,8 @@ def find_export(backend: Backend, which: str, others: Sequence[str] = ()) -> Exp
             source = ModelSource(name=which, kind="hub", revision=found.revision)
             return replace(_export(which, "", Model("hub", None, found.config)), source=source)
         if folder and not backend.files.stat(folder):
-            raise UsageError(f"there is no folder {folder}", "correct the path")
+            fix = "correct the path, or copy a folder of this computer there with `zerolab put`"
+            raise UsageError(f"there is no folder {folder}", fix)
         if folder:
             export = _export(
                 name_like(posixpath.basename(folder)), folder, _read_model(folder, read)

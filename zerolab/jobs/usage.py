@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -78,8 +79,8 @@ class Accounts:
                 parts[line.user].append((line, hours))
         return {
             user: Usage(
-                round(sum(line.gpus * hours for line, hours in parts[user]), 6),
-                round(sum(line.cpu * hours for line, hours in parts[user]), 6),
+                round(math.fsum(line.gpus * hours for line, hours in parts[user]), 6),
+                round(math.fsum(line.cpu * hours for line, hours in parts[user]), 6),
                 len({line.job for line, _ in parts[user]}),
                 sizes.get(user, 0),
             )
@@ -126,12 +127,14 @@ def with_storage_now(accounts: Accounts, files: Files, now: float) -> Accounts:
 
 
 def moment(option: str, written: str, now: float) -> float:
-    """A date or a time in this computer's zone, a month, or so long ago."""
+    """A date or a time in this computer's zone, a month, a year, or so long ago."""
     text = written.strip()
     with contextlib.suppress(BadValueError):
         return now - parse_duration(text)
     with contextlib.suppress(ValueError, OverflowError):
-        return max(0, datetime.fromisoformat(f"{text}-01" if len(text) == 7 else text).timestamp())
+        return max(
+            0, datetime.fromisoformat(text + {4: "-01-01", 7: "-01"}.get(len(text), "")).timestamp()
+        )
     raise UsageError(
         f"{option}: {written!r} is not a date or a length of time",
         "write it like 2027-01-31, 2027-01 or 30d",

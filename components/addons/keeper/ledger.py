@@ -19,7 +19,7 @@ from .api import Object, only
 HALF_LIFE_S = 7 * 86400
 _SAVE_S = 5
 _NOTABLE = 0.01
-_NOT_OWN = ("members", "former-members", "common", "models")
+_NOT_OWN = ("members", "former-members", "common", "models", ".layout")
 
 
 def append(file: Path, line: Object) -> None:

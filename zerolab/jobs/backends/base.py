@@ -40,7 +40,8 @@ class Backend(ABC):
 
     def save_and_stop(self, ref: Ref, on_wait: Callable[[], object]) -> State:
         """A run that has not saved within `SAVE_S` keeps its last checkpoint."""
-        if has_unsaved_steps(self.files, state := self.look(ref)) and self.ask_to_save(ref):
+        # Also if it has just saved, or it would make more steps until its pods have gone.
+        if (state := self.look(ref)).status == "running" and state.last and self.ask_to_save(ref):
             on_wait()
             deadline = time.monotonic() + SAVE_S
             while has_unsaved_steps(self.files, state) and time.monotonic() < deadline:

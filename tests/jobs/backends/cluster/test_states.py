@@ -104,7 +104,12 @@ WHOLE = pod("head"), pod("worker")
 @pytest.mark.parametrize(
     ("events", "pods", "status", "message"),
     [
-        ([(10, "starting its program"), (12, "loading the model")], WHOLE, "starting", "loading the model"),
+        (
+            [(10, "starting its program"), (12, "loading the model")],
+            WHOLE,
+            "starting",
+            "loading the model",
+        ),
         (TRAINS, WHOLE, "running", ""),
         (TRAINS, WHOLE[:1], "restarting", "from step 5: "),
         (TRAINS, (pod("head", SUBMITTED + 60), WHOLE[1]), "restarting", "from step 5: "),
@@ -120,6 +125,15 @@ def test_only_a_run_that_trains_is_running_and_has_a_time_left(
     assert state.status == status and state.message.startswith(message)
     assert (state.seconds_left is not None) == (status == "running")
     assert len(state.as_json()["restarts"]) == (AGAIN in events)
+
+
+def test_a_run_that_will_not_end_within_its_time_limit_says_so(files, folder):
+    happened(folder, *TRAINS)
+    write_lines(folder / "metrics.jsonl", [step_line(1, total=10**6)])
+    job = (cluster := Cluster(*WHOLE)).find(path_of_job(REF))
+    job["spec"]["activeDeadlineSeconds"], job["status"]["startTime"] = 7200, timestamp(time.time())
+    cluster.find = lambda *_: job
+    assert "time limit will end it in 2h" in look(cluster, files, REF).message
 
 
 def test_a_preempted_run_says_so_and_its_time_without_pods_counts_as_waiting(

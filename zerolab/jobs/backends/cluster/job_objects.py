@@ -1,6 +1,9 @@
 """The two kinds of object that a job may be, read alike: a RayJob, or a plain Job."""
 
+import math
+import time
 from collections.abc import Iterator
+from datetime import datetime
 
 from zerolab.jobs.backends.cluster.connect import in_reach
 from zerolab.jobs.submissions import Ref, runs_of
@@ -101,6 +104,14 @@ def has_succeeded(job: Object) -> bool:
 def ended_at(job: Object) -> str | None:
     status = job.get("status", {})
     return _ending(job).get("lastTransitionTime") if is_plain(job) else status.get("endTime")
+
+
+def seconds_allowed(job: Object) -> float:
+    """What is left of its time limit."""
+    limit_s, start = job["spec"].get("activeDeadlineSeconds"), job["status"].get("startTime")
+    if not (limit_s and start):
+        return math.inf
+    return max(0.0, float(datetime.fromisoformat(start).timestamp() + limit_s - time.time()))
 
 
 def failure_of(job: Object) -> tuple[str, str]:

@@ -140,15 +140,15 @@ def _entries(listed: list[_Listed]) -> list[Entry]:
     for each in sorted(listed, key=order):
         labels, metadata, waits = _labels(each.job), each.job["metadata"], is_waiting(each.job)
         waiting += waits
-        evicted = condition(each.workload, "Evicted")
-        is_preempted = evicted.get("status") == "True" and evicted.get("reason") == "Preempted"
         starts = each.place.get("starts") if waits else None
         entry = Entry(
             job=metadata["name"],
             user=user_in(metadata["namespace"]),
             run=labels.get(published.RUN_LABEL),
             submission=labels.get(published.SUBMISSION_LABEL),
-            status=("preempted" if is_preempted else "queued") if waits else "admitted",
+            status=("preempted" if _is_preempted(each.workload) else "queued")
+            if waits
+            else "admitted",
             priority=labels.get(PRIORITY_LABEL, "normal"),
             gpus=each.gpus,
             created=metadata["creationTimestamp"],
@@ -158,6 +158,11 @@ def _entries(listed: list[_Listed]) -> list[Entry]:
         )
         entries.append(entry)
     return entries
+
+
+def _is_preempted(workload: Object) -> bool:
+    evicted = condition(workload, "Evicted")
+    return evicted.get("status") == "True" and evicted.get("reason") == "Preempted"
 
 
 def _why(each: _Listed) -> str:
@@ -171,6 +176,7 @@ def _why(each: _Listed) -> str:
         return f"its pods did not all start in {PODS_READY_MINUTES} minutes, so it will try again"
     reserved = condition(each.workload, "QuotaReserved")
     kueues = "" if reserved.get("status") == "True" else reserved.get("message", "")
+    kueues = "another job needed its room" if _is_preempted(each.workload) else kueues
     return str(each.place.get("why") or kueues or "it is next")
 
 

@@ -1,5 +1,6 @@
 """A submission's state on a lab. Its folder is the record; the job adds what is happening."""
 
+import math
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
@@ -15,6 +16,7 @@ from zerolab.jobs.backends.cluster.job_objects import (
     is_waiting,
     list_jobs,
     ref_of,
+    seconds_allowed,
 )
 from zerolab.jobs.backends.cluster.maintenance import describe, in_maintenance
 from zerolab.jobs.backends.cluster.pod_states import (
@@ -39,6 +41,7 @@ from zerolab.jobs.submissions import (
     write_result,
 )
 from zerolab.kube import Kube, Object
+from zerolab.lab.units import format_duration
 from zerolab.plan.published import USER_LABEL
 from zerolab.training.contract.folder import (
     MODEL_FOLDER,
@@ -84,7 +87,7 @@ def _look(kube: Kube, files: Files, ref: Ref, queue: list[Entry] | None) -> Stat
         return getting_ready(files, state, f"waiting for a node: {describe(away)}")
     if not state.recent and (crash := crash_loop(kube, pods)):
         # KubeRay would restart it until the deadline, while the other pods hold their GPUs.
-        _end(kube, files, ref, result := Result(status="failed", error=crash))
+        end(kube, files, ref, result := Result(status="failed", error=crash))
         return ended_with(state, result)
     if not state.events:
         return state if state.recent else getting_ready(files, state, waiting_for(pods, job))
@@ -94,6 +97,11 @@ def _look(kube: Kube, files: Files, ref: Ref, queue: list[Entry] | None) -> Stat
         return getting_ready(files, state, waiting_for(pods, job))
     if (state := once_started(files, state)).status != "running" and (reason := trouble(pods)):
         return getting_ready(files, state, reason)
+    if (allowed_s := seconds_allowed(job)) < (state.seconds_left or 0):
+        in_time = format_duration(60 * math.ceil(allowed_s / 60) or 60)
+        return replace(
+            state, message=f"its time limit will end it in {in_time}, before its last step"
+        )
     return state
 
 
@@ -113,7 +121,7 @@ def stop(kube: Kube, files: Files, ref: Ref) -> State:
     """Deletes the job and its pods. The folder stays, checkpoints and all."""
     if (state := look(kube, files, ref)).ended:
         raise ZerolabError(f"{ref.run} {ref.id} has ended already: {state.status}")
-    _end(kube, files, ref, Result(status="stopped"))
+    end(kube, files, ref, Result(status="stopped"))
     return look(kube, files, ref)
 
 
@@ -130,7 +138,7 @@ def remove_old_jobs(kube: Kube, files: Files, user: str, kept: timedelta = _KEEP
         delete_job(kube, job)
 
 
-def _end(kube: Kube, files: Files, ref: Ref, result: Result) -> None:
+def end(kube: Kube, files: Files, ref: Ref, result: Result) -> None:
     if job := find_job(kube, ref):
         delete_job(kube, job)
     write_result(files, ref, result)
