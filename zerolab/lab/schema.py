@@ -246,7 +246,7 @@ class Queue(Section):
     time_limit_s: Seconds | None = Field(default=None, alias="time_limit")
     """For every job, from when it leaves the queue. Like `90m`, `12h` or `2d`."""
     gpus_per_member: Annotated[Count, Field(le=MAX_WORKERS)] | None = None
-    """What one member's jobs may hold together."""
+    """What one member's jobs may hold together, apart from `low` ones."""
 
 
 class User(Section):
