@@ -62,7 +62,7 @@ test-vm: lab-setup ## A lab on emulated machines with kernels of their own. Linu
 benchmark: lab-setup
 	python benchmarks/deploy.py
 	PYTHONPATH=tests python benchmarks/scale.py
-	PYTHONPATH=tests python benchmarks/members.py
+	PYTHONPATH=tests python benchmarks/crowd.py
 	PYTHONPATH=tests python benchmarks/start.py
 	PYTHONPATH=tests python benchmarks/planning.py
 	python benchmarks/training.py

@@ -54,7 +54,7 @@ def _on_the_lab(lab: Any, shared: Path) -> dict[str, float]:
 
 def _bare(lab: Any, shared: Path) -> float:
     [model], began = shared.glob("models/*distilgpt2/*"), time.time()
-    command = [sys.executable, "-c", _BARE, model, lab.folder / "data/lab-notes.jsonl"]
+    command = [sys.executable, "-c", _BARE, str(model), f"{lab.folder}/data/lab-notes.jsonl"]
     return (
         float(
             subprocess.check_output(command, env={"HF_HUB_OFFLINE": "1"}, stderr=subprocess.DEVNULL)
