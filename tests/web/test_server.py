@@ -1,15 +1,21 @@
 """The page's server, over runs in a folder. tests/cluster/test_page.py has a lab and a browser."""
 
 import contextlib
+import re
 import socket
 import threading
+import time
 
 import httpx
 import pytest
 from labs import example, plan_of
 from recorded import step_line, write_lines, write_result
 
+from zerolab.jobs.backends.cluster.queue import Entry, Load
 from zerolab.jobs.backends.local.backend import LocalBackend
+from zerolab.jobs.overview import Overview
+from zerolab.jobs.submissions import timestamp
+from zerolab.web import pages
 from zerolab.web.pages import Pages
 from zerolab.web.server import Server
 
@@ -88,3 +94,28 @@ def test_a_link_stops_nothing_and_a_path_is_no_run(client):
     assert client.get("/stop", params={"id": IDS[0]}).status_code == 404
     assert client.get("/run", params={"id": f"../chat/{IDS[0]}"}).status_code == 404
     assert "from 2 to 8 runs, and got 1" in client.get("/compare", params={"id": IDS[0]}).text
+
+
+def test_cards_have_their_holders_and_one_that_is_held_but_unused_stands_out(client, monkeypatch):
+    def card(index, user, busy):
+        return {
+            "index": index,
+            "model": "NVIDIA A40",
+            "user": user,
+            "job": user and "chat",
+            "busy_percent": busy,
+        }
+
+    cards = [card(0, "ada", 97), card(1, "ben", 0), card(2, "cyd", None), card(3, None, 0)]
+    node = {"name": "gpu-1", "ready": True, "cards": cards}
+    start = timestamp(time.time() + 3 * 3600)
+    waiting = Entry(
+        "big", "ada", None, None, "queued", "normal", 4, "", 1, "other jobs hold the GPUs", start
+    )
+    quota = {"used": {"requests.nvidia.com/gpu": "3"}, "hard": {"requests.nvidia.com/gpu": "4"}}
+    lab = Overview([], Load([waiting], quota, [node]), {}, None)
+    monkeypatch.setattr(pages, "read_overview", lambda *_: lab)
+    page = client.get("/").text
+    text = " ".join(re.sub("<[^>]*>", " ", page).split())
+    assert "0 ada chat 97% 1 ben chat idle 2 cyd chat - 3 free 0%" in text
+    assert "GPUs in use 3 of 4" in text and "1 big queued ada 4 normal in 3.0 h" in text
