@@ -9,18 +9,16 @@ import random
 import shutil
 import statistics
 import sys
-import tempfile
 import time
 import timeit
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import httpx
 from browser import serving
 from drift_checks import drift
-from lab_project import UP, Project
+from lab_project import UP, new_sandbox_lab
 from members import Member
 
 from zerolab.components.addons.keeper.ledger import Ledger
@@ -84,21 +82,13 @@ def _median(action: Callable[[], object]) -> float:
 
 
 def main() -> int:
-    work = Path(tempfile.mkdtemp(prefix="zerolab-benchmark-"))
-    lab = Project(work / "lab", Path(sys.executable).parent)
-    lab.zerolab("init", ".")
-    try:
-        lab.zerolab("sandbox", "up")
-        lab.pulumi("stack", "init")
+    with new_sandbox_lab() as lab:
         without = _measure(lab)
         users = ", ".join(f"member-{number}" for number in range(MEMBERS))
         with lab.edited("    sandbox:", f"    users: [{users}]\n    sandbox:"):
             crowded = _measure(lab)
             add_runs(lab)
             answers = time_answers(lab)
-    finally:
-        lab.zerolab("sandbox", "down", "--delete")
-        shutil.rmtree(work)
     print(f"Median of {REPEATS}, in seconds:\n{'':10}{'none':>8}{MEMBERS:>8}{'ratio':>8}")
     for key, seconds in without.items():
         print(f"{key:10}{seconds:8.1f}{crowded[key]:8.1f}{crowded[key] / seconds:8.1f}")

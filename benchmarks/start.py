@@ -5,16 +5,14 @@ Needs root, and `tests` on PYTHONPATH.
 """
 
 import json
-import shutil
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 from typing import Any
 
-from lab_project import UP, Project, wait_until
+from lab_project import UP, new_sandbox_lab, wait_until
 
 REPEATS = 3
 MOST_RATIO = 4
@@ -80,17 +78,9 @@ def measure(lab: Any) -> float:
 
 
 def main() -> int:
-    work = Path(tempfile.mkdtemp(prefix="zerolab-benchmark-"))
-    lab = Project(work / "lab", Path(sys.executable).parent)
-    lab.zerolab("init", ".")
-    try:
-        lab.zerolab("sandbox", "up")
-        lab.pulumi("stack", "init")
+    with new_sandbox_lab() as lab:
         lab.pulumi(*UP)
         return measure(lab) > MOST_RATIO
-    finally:
-        lab.zerolab("sandbox", "down", "--delete")
-        shutil.rmtree(work)
 
 
 if __name__ == "__main__":

@@ -6,9 +6,13 @@ import json
 import os
 import secrets
 import shlex
+import shutil
 import signal
 import subprocess
+import sys
+import tempfile
 import time
+from pathlib import Path
 
 import psutil
 import yaml
@@ -135,6 +139,21 @@ class Project:
         disk = self.folder / ".zerolab/sandbox/local/machines/cp-1"
         signs = (disk / "upper/var/lib/zerolab/kubeadm.begun", disk / "etcd/member")
         self.kill_up_when(lambda: all(sign.exists() for sign in signs), stack)
+
+
+@contextlib.contextmanager
+def new_sandbox_lab():
+    """Of the installed zerolab: booted and not yet deployed. It is removed afterwards."""
+    work = Path(tempfile.mkdtemp(prefix="zerolab-benchmark-"))
+    lab = Project(work / "lab", Path(sys.executable).parent)
+    lab.zerolab("init", ".")
+    try:
+        lab.zerolab("sandbox", "up")
+        lab.pulumi("stack", "init")
+        yield lab
+    finally:
+        lab.zerolab("sandbox", "down", "--delete")
+        shutil.rmtree(work)
 
 
 def pulumi_command(stack, *arguments):

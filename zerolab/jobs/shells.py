@@ -37,7 +37,7 @@ class Asked:
         gpus = job.workers * (job.accelerator == "gpu")
         pairs = (self.gpus, gpus), (self.time_s, job.time_limit_s), (self.idle_s, job.idle_s)
         is_alike = all(asked in (None, has) for asked, has in pairs)
-        return is_alike and job.notebook == self.notebook and job.idle_s is not None
+        return is_alike and job.notebook == self.notebook
 
 
 def plan_shell(limits: Limits, user: str, asked: Asked) -> Contract[Shell]:

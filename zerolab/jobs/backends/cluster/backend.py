@@ -36,7 +36,7 @@ class ClusterBackend(Backend):
         job = find_job(self.kube, ref)
         if not job or PAUSES_ANNOTATION not in job["metadata"].get("annotations", {}):
             return False
-        return self.look(ref).status == "running" and super().ask_to_save(ref)
+        return super().ask_to_save(ref)
 
     def active(self) -> list[Ref]:
         return [ref for job in active_jobs(self.kube) if (ref := ref_of(job, self.user))]
