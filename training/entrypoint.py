@@ -16,7 +16,7 @@ from zerolab.training.contract.jobs import Evaluate, Script, Serve, Shell, Train
 from zerolab.training.contract.results import DataReport, Result
 from zerolab.training.contract.spec import MOUNT_PATH, Contract
 from zerolab.training.errors import StoppedError
-from zerolab.training.launch import fallbacks, log_filter, restarts
+from zerolab.training.launch import fallbacks, fencing, log_filter, restarts
 from zerolab.training.telemetry import failures, peaks
 
 _RESULT_BYTES = 2**16
@@ -34,12 +34,14 @@ def main(contract_folder: Path) -> int:
     draft = folder / f".partial-{RESULT_FILE}"
     stopped = ""
     try:
+        fencing.claim(folder)
         draft.write_bytes(bytes(_RESULT_BYTES))  # keeps room to say that the disk is full
         error = _run(contract)
     except StoppedError as raised:
         error, stopped = "", str(raised)
     except Exception as raised:
         error = failures.explain_and_log(raised, contract).message
+    fencing.halt_if_fenced(folder)
     checkpoint_files.remove_drafts(folder / CHECKPOINT_FOLDER)
     if error and (
         kept := checkpoint_files.newest(checkpoint_files.complete(folder / CHECKPOINT_FOLDER))

@@ -144,6 +144,7 @@ def test_a_preempted_run_ends_like_an_unbroken_one_and_is_told_and_accounted_for
         release(ben, "large")
         wait_until(lambda: ada.state(which)["status"] == "restarting", "its turn")
         wait_until(lambda: ada.state(which)["steps"] > state["steps"] + 5, "more steps")
+        assert (resumed := ada.state(which))["status"] == "running", resumed["message"]
         stopped = ada.report("stop", which)
         wait_until(
             lambda: not ada.kube.items(pods, f"zerolab.io/submission={which}"), "its pods to go"
@@ -163,6 +164,22 @@ def test_a_preempted_run_ends_like_an_unbroken_one_and_is_told_and_accounted_for
     assert losses_in(ada.folder / "metrics.jsonl") == pytest.approx(whole, abs=1e-4)
     refused = ada.zerolab("put", "rows.jsonl", "/shared/common/.lab/usage/", status=1)
     assert "only its owner" in refused.stderr
+
+
+@pytest.mark.long
+def test_a_preempted_script_begins_again_although_its_old_head_sees_the_workers_go(ada, ben):
+    whole = {"workers": 1, "priority": "low", "max_restarts": 0}
+    which = submit(ada, "patient", whole, "/shared/data/go")
+    wait_until(lambda: "patient" in ada.zerolab("ls", "common/ada").stdout, "the script")
+    hold(ben, "large", "18Gi")
+    wait_for_queue(ada, {"large"}, "patient")
+    pods = f"/api/v1/namespaces/{ada.namespace}/pods"
+    wait_until(lambda: not ada.kube.items(pods, f"zerolab.io/submission={which}"), "its pods to go")
+    assert ada.state(which)["status"] == "preempted"
+    released = time.time()
+    release(ben, "large")
+    ada.zerolab("put", ada.write("go", ""))
+    assert record(ada, which)["began"] > released
 
 
 @contextlib.contextmanager

@@ -1,6 +1,8 @@
 """Runs an evaluation. Needs no Ray."""
 
 import importlib.util
+import os
+import signal
 from pathlib import Path
 
 from zerolab.training.contract.evaluation import LM_EVAL
@@ -16,6 +18,8 @@ _PIP_FIX = "--tasks needs a package index, or here lm-eval installed beside zero
 def run(contract: Contract[Evaluate]) -> str:
     """Returns why it failed, if it did."""
     job, folder = contract.run, Path(contract.submission.folder)
+    # A pod's first process ignores it otherwise, and would keep the GPUs for all its grace period.
+    signal.signal(signal.SIGTERM, lambda number, _: os._exit(128 + number))
     variables = {"PYTHONUNBUFFERED": "1"}
     if job.comparison.tasks and not importlib.util.find_spec("lm_eval"):
         installed = packages.install((LM_EVAL,), folder / PACKAGES_FOLDER, folder, _PIP_FIX)

@@ -12,6 +12,7 @@ from zerolab.training.contract import events, pausing
 from zerolab.training.contract.events import Phase
 from zerolab.training.contract.folder import PAUSE_FILE, PAUSED_FILE, RESULT_FILE
 from zerolab.training.contract.spec import MOUNT_PATH, Contract
+from zerolab.training.launch import fencing
 
 # If the head has not asked by then, only this worker is being deleted.
 _HEAD_S = 10
@@ -33,10 +34,12 @@ def hold_on(folder: Path, is_head: bool) -> None:
     if (folder / RESULT_FILE).exists():
         return
     if is_head:
-        # Also of a job that saves nothing: its next start then counts against no `max_restarts`.
-        (folder / PAUSE_FILE).touch()
-        _wait_until(has_nothing_to_lose, pausing.GRACE_S)
-        if events.read(folder):
+        if fencing.holds(folder):  # or its program has not begun, or goes on in another pod
+            # Also of a job that saves nothing: its next start then counts against no limit.
+            (folder / PAUSE_FILE).touch()
+            _wait_until(lambda: has_nothing_to_lose() or not fencing.holds(folder), pausing.GRACE_S)
+        fencing.leave(folder)
+        if fencing.holds(folder):
             events.record(folder, Phase.WAITING)
     elif _wait_until(lambda: pausing.is_asked(folder) or has_nothing_to_lose(), _HEAD_S):
         _wait_until(has_nothing_to_lose, pausing.GRACE_S)

@@ -7,7 +7,7 @@ from zerolab.training.contract.events import Phase, Restart
 from zerolab.training.contract.folder import LOG_FILE
 from zerolab.training.contract.spec import TrainContract
 from zerolab.training.errors import RunError
-from zerolab.training.launch import fallbacks, restarts, takeover
+from zerolab.training.launch import fallbacks, fencing, restarts, takeover
 from zerolab.training.model import download
 from zerolab.training.telemetry import failures, trackers
 
@@ -18,7 +18,7 @@ def run(planned: TrainContract) -> str:
     from zerolab.training.launch import ray_cluster, ray_ranks
 
     folder = Path(planned.submission.folder)
-    events.record(folder, Phase.RANKS)
+    _enter(planned, Phase.RANKS)
     with ray_cluster.connected(planned), trackers.reporting(planned):
         while True:
             contract, log_start = fallbacks.current(planned), _log_bytes(folder)
@@ -27,8 +27,10 @@ def run(planned: TrainContract) -> str:
                 # Ranks that have paused end too, but without an export.
                 if contract.submission.trial or (folder / contract.run.export).exists():
                     return ""
+                fencing.halt_if_fenced(folder)
                 cause = "the pause is over"
             except Exception as error:
+                fencing.halt_if_fenced(folder)
                 failure = failures.explain_and_log(error, contract, log_start)
                 if failure.shortage and (line := fallbacks.step_down(planned, failure.shortage)):
                     print(f"note: {line}", flush=True)
@@ -41,6 +43,7 @@ def run(planned: TrainContract) -> str:
                 pausing.wait(folder, restarts.newest_step(contract))
             elif not restarts.may_start(contract):
                 return restarts.gave_up(contract, cause)
+            fencing.halt_if_fenced(folder)
             pausing.end(folder)
             print(f"starting again: {cause}", flush=True)
             _record_restart(planned, cause)
@@ -48,7 +51,12 @@ def run(planned: TrainContract) -> str:
 
 def _record_restart(contract: TrainContract, cause: str) -> None:
     restart = Restart(step=restarts.newest_step(contract), cause=cause.partition("\n")[0][:300])
-    events.record(contract.submission.folder, Phase.RANKS, restart)
+    _enter(contract, Phase.RANKS, restart)
+
+
+def _enter(contract: TrainContract, phase: Phase, restart: Restart | None = None) -> None:
+    fencing.halt_if_fenced(folder := Path(contract.submission.folder))
+    events.record(folder, phase, restart)
 
 
 def _log_bytes(folder: Path) -> int:
@@ -63,9 +71,9 @@ def _prepare(contract: TrainContract) -> tuple[Path, Path]:
     from zerolab.training.data import preparation
     from zerolab.training.model.architecture import position_limit
 
-    events.record(contract.submission.folder, Phase.MODEL)
+    _enter(contract, Phase.MODEL)
     run, source = contract.run, download.model_folder(contract.run.model, contract.submission)
-    events.record(contract.submission.folder, Phase.DATA)
+    _enter(contract, Phase.DATA)
     config = AutoConfig.from_pretrained(source)
     limit = position_limit(config)
     if limit and run.sequence_length > limit:

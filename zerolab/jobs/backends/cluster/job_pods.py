@@ -18,6 +18,7 @@ from zerolab.training.contract.pausing import GRACE_S
 from zerolab.training.contract.records import WorkerGroup
 from zerolab.training.contract.scratch import swaps
 from zerolab.training.contract.spec import MOUNT_PATH, SCRATCH_PATH, Contract
+from zerolab.training.launch.fencing import POD_VARIABLE
 from zerolab.training.model.download import CACHE_VARIABLE
 
 ENTRYPOINT = "zerolab.training.entrypoint"
@@ -113,6 +114,8 @@ def pod_template(contract: Contract, setting: Setting, size: Resources) -> Manif
     if contract.run.keeps_home:
         variables["HOME"] = LASTING_HOME
     spec = training_pod(runtime, size, variables, contract.run.own_image)
+    own_name = {"fieldRef": {"fieldPath": "metadata.name"}}
+    spec["containers"][0]["env"].append({"name": POD_VARIABLE, "valueFrom": own_name})
     secrets = {"hf_token": "HF_TOKEN"} | (trackers.SECRETS if contract.run.inputs.trackers else {})
     for secret, variable in secrets.items():
         is_own = secret in setting.own_secrets
