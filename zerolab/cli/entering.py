@@ -5,9 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from zerolab.cli.following import progress_text
+from zerolab.cli.following import log_command, while_running
 from zerolab.cli.output import duration_of, err, transfer_progress
-from zerolab.errors import ZerolabError
 from zerolab.lab.stack import Stack
 from zerolab.lab.units import format_duration
 from zerolab.training.contract.jobs import Shell
@@ -60,13 +59,8 @@ def wait_for_pod(target: "Target", ref: "Ref") -> str:
     from zerolab.jobs.backends.cluster.pod_states import only_pod
     from zerolab.jobs.backends.cluster.submit import follow
 
-    shown = ""
-    for state in follow(target.kube, ref):
-        if state.status == "running" and (pod := only_pod(target.kube, ref)):
-            return pod
-        if not state.ended and progress_text(state) not in ("", shown):
-            err.print(shown := progress_text(state))
-    raise ZerolabError(f"the {ref.run} {state.status} before it opened. {state.message}")
+    running = while_running(follow(target.kube, ref), ref.run, log_command(target, ref))
+    return next(filter(None, (only_pod(target.kube, ref) for _ in running)))
 
 
 def terms(job: Shell) -> str:

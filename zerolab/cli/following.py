@@ -4,7 +4,7 @@ import contextlib
 import shlex
 import signal
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, NoReturn
 
@@ -65,7 +65,7 @@ def require_success(state: "State", target: "Target") -> None:
         raise typer.Exit(DETACHED)
     if state.status != "succeeded":
         cause = f": {state.message}" if state.message else ""
-        log = _command("logs", target, state.ref.id)
+        log = log_command(target, state.ref)
         raise ZerolabError(f"{state.ref.run} {state.status}{cause}", f"its log: {log}")
 
 
@@ -178,7 +178,7 @@ def conclude(state: "State", target: "Target", as_json: bool, detach: bool = Fal
     elif state.ended:
         steps = f" after {report['steps']} steps" if state.last else ""
         out.print(f"{state.status.capitalize()}{steps}. {state.message}")
-        out.print(f"Log: {_command('logs', target, state.ref.id) if lab else report['log_path']}")
+        out.print(f"Log: {log_command(target, state.ref) if lab else report['log_path']}")
     if state.status == "stopped":
         for line in ways_on(state, target):
             (err if as_json else out).print(line)
@@ -194,6 +194,23 @@ def progress_text(state: "State") -> str:
     if state.status in ("restarting", "preempted"):
         text = f"{state.status}{':' * (state.status == 'preempted')} {text}"
     return f"{text}; it may start at {clock(state.starts_at)}" if state.starts_at else text
+
+
+def while_running(states: Iterable["State"], what: str, log: str) -> Iterator["State"]:
+    """The states in which it runs. Says what it waits for in the others, and raises if it ends."""
+    shown = ""
+    for state in states:
+        if state.ended:
+            cause = f": {state.message}" if state.message else ""
+            raise ZerolabError(f"the {what} {state.status}{cause}", f"its log: {log}")
+        if state.status == "running":
+            yield state
+        elif progress_text(state) not in ("", shown):
+            err.print(shown := progress_text(state))
+
+
+def log_command(target: "Target", ref: "Ref") -> str:
+    return _command("logs", target, ref.id)
 
 
 def show(states: Iterable["State"], seen: "list[State] | None" = None) -> None:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Literal, NoReturn
 
 import typer
 
-from zerolab.cli.following import PriorityOption
+from zerolab.cli.following import PriorityOption, log_command, while_running
 from zerolab.cli.output import (
     HereOption,
     JsonOption,
@@ -240,17 +240,6 @@ def _announce(ref: "Ref", endpoint: _Endpoint, as_json: bool, ending: str) -> No
     err.print(ending)
 
 
-def _until_ready(states: Iterable["State"], log: str) -> None:
-    shown = ""
-    for state in states:
-        if state.ended:
-            raise ZerolabError(f"the server {state.status}: {state.message}", f"its log: {log}")
-        if state.status == "running":
-            return
-        if state.message not in ("", shown):
-            err.print(shown := state.message)
-
-
 def _until_ended(states: Iterable["State"]) -> NoReturn:
     last = next(state for state in states if state.ended)
     err.print(f"The server {last.status}. {last.message.partition(';')[0]}")
@@ -277,7 +266,7 @@ def _serve_here(target: "Target", asked: "Asked", how: _How) -> NoReturn:
         contextlib.suppress(KeyboardInterrupt),
         contextlib.closing(process.run_here(ref)) as states,
     ):
-        _until_ready(states, f"{ref.folder}/{LOG_FILE}")
+        next(while_running(states, "server", f"{ref.folder}/{LOG_FILE}"))
         endpoint = _Endpoint(url, list(plan.settings.adapters), how.new_key)
         _announce(ref, endpoint, how.as_json, "Ctrl-C stops it.")
         _until_ended(states)
@@ -304,7 +293,7 @@ def _serve_on_lab(
     word, inside, stays = shlex.quote(lab), servers.cluster_url(ref), False
     try:
         states = follow(kube, ref)
-        _until_ready(states, f"zerolab logs {word} {ref.id}")
+        next(while_running(states, "server", log_command(target, ref)))
         endpoint = _Endpoint(
             _url(listener) if listener else inside,
             list(plan.settings.adapters),
@@ -335,13 +324,13 @@ def _attach(target: "Target", host: str, port: int, as_json: bool) -> NoReturn:
     from zerolab.jobs import servers
     from zerolab.jobs.backends.cluster.submit import follow
 
-    lab, kube, which = str(target.lab), target.kube, target.run
+    kube, which = target.kube, target.run
     with target.open() as backend:
         if not (ref := servers.running(backend, which)):
             raise ZerolabError(f"{which} is not being served", "leave out --attach to start it")
         names = servers.served_names(backend, ref)
     with servers.listen(host, port) as listener, contextlib.suppress(KeyboardInterrupt):
-        _until_ready(states := follow(kube, ref), f"zerolab logs {shlex.quote(lab)} {ref.id}")
+        next(while_running(states := follow(kube, ref), "server", log_command(target, ref)))
         servers.forward(kube, ref, listener)
         endpoint = _Endpoint(_url(listener), names, None, servers.cluster_url(ref))
         _announce(ref, endpoint, as_json, "Ctrl-C leaves it running.")

@@ -56,5 +56,5 @@ def stop(
             out.print(f"{what} {state.status} before it could be stopped.")
             continue
         out.print(f"Stopped {what}. Its files stay in {state.ref.folder}.")
-        for line in ways_on(state, target):
+        for line in *state.restart_lines, *ways_on(state, target):
             out.print(line)

@@ -109,6 +109,13 @@ class State:
     def ended(self) -> bool:
         return self.status not in OPEN
 
+    def require_open(self) -> None:
+        if self.ended:
+            cause = f" ({self.message})" if self.message else ""
+            raise ZerolabError(
+                f"{self.ref.run} {self.ref.id} has ended already: {self.status}{cause}"
+            )
+
     @property
     def queued(self) -> bool:
         return self.status in ("queued", "preempted")

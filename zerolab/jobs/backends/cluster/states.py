@@ -6,7 +6,6 @@ from datetime import UTC, datetime, timedelta
 
 from pydantic import ValidationError
 
-from zerolab.errors import ZerolabError
 from zerolab.jobs.backends.cluster.job_objects import (
     delete_job,
     ended_at,
@@ -119,8 +118,7 @@ def _waiting(files: Files, state: State, entry: Entry | None) -> State:
 
 def stop(kube: Kube, files: Files, ref: Ref) -> State:
     """Deletes the job and its pods. The folder stays, checkpoints and all."""
-    if (state := look(kube, files, ref)).ended:
-        raise ZerolabError(f"{ref.run} {ref.id} has ended already: {state.status}")
+    look(kube, files, ref).require_open()
     end(kube, files, ref, Result(status="stopped"))
     return look(kube, files, ref)
 

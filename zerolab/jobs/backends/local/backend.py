@@ -43,8 +43,7 @@ class LocalBackend(Backend):
 
     def stop(self, ref: Ref) -> State:
         """The command that started the submission sees this result, and ends its processes."""
-        if (state := self.look(ref)).ended:
-            raise ZerolabError(f"{ref.run} {ref.id} has ended already: {state.status}")
+        self.look(ref).require_open()
         if self._is_copy_from_a_lab(ref):
             raise ZerolabError(f"{ref.folder} is a copy from a lab", "stop it without --here")
         write_result(self.files, ref, Result(status="stopped"))
