@@ -97,5 +97,5 @@ def declare_space(
     servers = {"clusterIP": "None", "selector": {SERVES_LABEL: "true"}}
     declare(parent, manifest("v1", "Service", SERVERS, metadata=_NO_WAIT, spec=servers), namespace)
     if plan.lab.users:
-        declare(parent, network_policy(plan), namespace)
+        declare(parent, network_policy(plan, is_member), namespace)
     return namespace

@@ -15,7 +15,7 @@ def pods_in_use(lab):
     return int(lab.report("status", "local", "--limit", "1")["quota"]["used"]["pods"])
 
 
-def test_a_member_serves_the_demos_model_and_ctrl_c_frees_the_quota(lab, ada):
+def test_a_member_serves_the_demos_model_and_ctrl_c_frees_the_quota(lab, ada, ben):
     model = lab.report("train", "local", "demo", "--attach")["model_path"]
     [model] = lab.report("share", "local", model, "demo")["files"]
     ada.zerolab("get", model, "demo-model", "--force")
@@ -49,12 +49,9 @@ def test_a_member_serves_the_demos_model_and_ctrl_c_frees_the_quota(lab, ada):
         assert key not in lab.kubectl("get", "jobs,configmaps", "-Ao", "yaml", secret=True).stdout
         health = server.told["cluster_url"].replace("/v1", "/health")
         fetch = "import sys, urllib.request as r; print(r.urlopen(sys.argv[1]).read())"
-        assert (
-            "ok"
-            in lab.kubectl(
-                "exec", "deploy/zerolab-files", "--", "python", "-c", fetch, health
-            ).stdout
-        )
+        for namespace in "ai-training", ben.namespace:
+            files = "exec", f"--namespace={namespace}", "deploy/zerolab-files", "--"
+            assert "ok" in lab.kubectl(*files, "python", "-c", fetch, health).stdout
         with prometheus(lab.report("access", "local", "--prometheus", "--force")["path"]) as query:
             wait_until(
                 lambda: query('zerolab_serve_tokens_total{run="demo-server"}'), "its metrics"

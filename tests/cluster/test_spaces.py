@@ -10,6 +10,7 @@ from members import hand_made, plain_hand_made, refusal
 from reference import SETTINGS, losses_in, train_plainly
 
 from zerolab.errors import UnreachableError
+from zerolab.jobs.backends.cluster.connect import open_files
 from zerolab.kube import path_of
 
 TOKEN = "hf_only_adas_own_token"
@@ -165,6 +166,42 @@ def test_a_job_of_bens_reaches_neither_adas_files_nor_her_pod(lab, ada, ben, ada
         "connects": False,
         "forges": False,
     }
+
+
+def test_ben_does_not_reach_a_pod_of_adas_that_kube_router_has_not_heard_of(lab, ada, ben):
+    def place_kube_router(selector):
+        change = json.dumps({"spec": {"template": {"spec": {"nodeSelector": selector}}}})
+        lab.kubectl("patch", "--namespace=kube-flannel", "daemonset/kube-router", "-p", change)
+        lab.kubectl("rollout", "status", "--namespace=kube-flannel", "daemonset/kube-router")
+
+    def address():
+        pods = ada.kube.items(path_of("pods", ada.namespace), "job-name=unheard")
+        return pods and pods[0]["status"].get("podIP")
+
+    def is_reached_from(kube):
+        with open_files(kube) as files:
+            return files.ask("connects", address=address(), port=9000)["connected"]
+
+    job = plain_hand_made("unheard")
+    job["spec"]["template"]["spec"]["containers"][0]["command"] = [
+        "python",
+        "-m",
+        "http.server",
+        "9000",
+    ]
+    try:
+        place_kube_router({"nowhere": "true"})
+        wait_until(
+            lambda: "kube-router" not in lab.kubectl("get", "pods", "-A").stdout, "it to be gone"
+        )
+        ada.kube.call("POST", ada.plain_jobs, job)
+        wait_until(address, "her pod")
+        # Which shows that the pod listens, and has no rules of its own.
+        wait_until(lambda: is_reached_from(lab.kube), "the administrator to reach it", 60)
+        assert not is_reached_from(ben.kube)
+    finally:
+        place_kube_router(None)
+        ada.kube.find(f"{ada.plain_jobs}/unheard", "DELETE", propagationPolicy="Background")
 
 
 def test_a_link_does_not_lead_the_administrator_out_of_a_members_folder(lab, ben):
