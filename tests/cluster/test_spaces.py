@@ -168,6 +168,7 @@ def test_a_job_of_bens_reaches_neither_adas_files_nor_her_pod(lab, ada, ben, ada
     }
 
 
+@pytest.mark.long
 def test_ben_does_not_reach_a_pod_of_adas_that_kube_router_has_not_heard_of(lab, ada, ben):
     def place_kube_router(selector):
         change = json.dumps({"spec": {"template": {"spec": {"nodeSelector": selector}}}})
