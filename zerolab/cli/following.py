@@ -64,9 +64,12 @@ def require_success(state: "State", target: "Target") -> None:
         _say_how_to_come_back(state, target)
         raise typer.Exit(DETACHED)
     if state.status != "succeeded":
-        cause = f": {state.message}" if state.message else ""
-        log = log_command(target, state.ref)
-        raise ZerolabError(f"{state.ref.run} {state.status}{cause}", f"its log: {log}")
+        raise _how_it_ended(state, state.ref.run, log_command(target, state.ref))
+
+
+def _how_it_ended(state: "State", what: str, log: str) -> ZerolabError:
+    cause = f": {state.message}" if state.message else ""
+    return ZerolabError(f"{what} {state.status}{cause}", f"its log: {log}")
 
 
 def print_notes(notes: list[str]) -> None:
@@ -201,8 +204,7 @@ def while_running(states: Iterable["State"], what: str, log: str) -> Iterator["S
     shown = ""
     for state in states:
         if state.ended:
-            cause = f": {state.message}" if state.message else ""
-            raise ZerolabError(f"the {what} {state.status}{cause}", f"its log: {log}")
+            raise _how_it_ended(state, f"the {what}", log)
         if state.status == "running":
             yield state
         elif progress_text(state) not in ("", shown):
