@@ -17,7 +17,8 @@ from pydantic.fields import FieldInfo
 
 from zerolab.cli.main import app
 from zerolab.lab.reader import section_in
-from zerolab.lab.schema import Lab, Run
+from zerolab.lab.run_schema import Run
+from zerolab.lab.schema import Lab
 
 PAGES = sorted((Path(__file__).parent / "reference").glob("*.md"))
 TABLE = re.compile(r"^(<!-- (keys|run keys|commands):?(.*) -->\n)(?s:.*?)^<!-- end -->$", re.M)

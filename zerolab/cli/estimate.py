@@ -11,7 +11,7 @@ from zerolab.cli.output import JsonOption, out, print_json
 from zerolab.errors import UnreachableError, UsageError, ZerolabError
 from zerolab.lab.cards import CARDS, Card, card_name, described_card, usable_bytes
 from zerolab.lab.problems import BadValueError, InvalidLabError, Problem, suggest
-from zerolab.lab.schema import Offload, Precision
+from zerolab.lab.run_schema import Offload, Precision
 from zerolab.lab.units import GIB, parse_size
 from zerolab.models.lock import resolve_model
 from zerolab.models.model import Model

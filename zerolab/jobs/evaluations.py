@@ -14,7 +14,7 @@ from zerolab.jobs.storage.transfer import Progress, put
 from zerolab.jobs.submissions import Ref, State, training_contract
 from zerolab.jobs.target import Target
 from zerolab.lab.fields import name_with
-from zerolab.lab.schema import Precision
+from zerolab.lab.run_schema import Precision
 from zerolab.models.lock import is_shared
 from zerolab.models.model import Model
 from zerolab.plan.fit.evaluation import evaluation_bytes

@@ -10,7 +10,7 @@ from zerolab.computer import inspect_computer
 from zerolab.errors import UsageError, ZerolabError
 from zerolab.jobs.exports import Export
 from zerolab.lab.fields import name_like, name_with
-from zerolab.lab.schema import Precision
+from zerolab.lab.run_schema import Precision
 from zerolab.plan.fit.reservation import Reservation, Wish, reserve
 from zerolab.plan.fit.serving import Device, ServerPlan, plan_server
 from zerolab.plan.memory.serving import GPU_HOST_BYTES, VLLM_HOST_BYTES, VLLM_SHARE, Weights

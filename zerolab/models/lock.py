@@ -14,7 +14,8 @@ from pydantic import BaseModel, ValidationError
 
 from zerolab.errors import UnreachableError, UsageError, ZerolabError
 from zerolab.lab.problems import Problem
-from zerolab.lab.schema import Lab, Run
+from zerolab.lab.run_schema import Run
+from zerolab.lab.schema import Lab
 from zerolab.lab.stack import SHARED, Stack
 from zerolab.models.hub import HubModel, ask_hub
 from zerolab.models.model import Model

@@ -5,7 +5,8 @@ from dataclasses import astuple, dataclass, replace
 from functools import partial
 
 from zerolab.lab.problems import Problem, RunPath
-from zerolab.lab.schema import Lab, Precision
+from zerolab.lab.run_schema import Precision
+from zerolab.lab.schema import Lab
 from zerolab.models.model import Model
 from zerolab.plan.cluster.gpus import plan_driver
 from zerolab.plan.cluster.hardware import Hardware, plan_hardware

@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from zerolab.lab.cards import CARDS, Card
-from zerolab.lab.schema import Lab, Run
+from zerolab.lab.run_schema import Run
+from zerolab.lab.schema import Lab
 from zerolab.models.model import Model
 from zerolab.plan.cluster.computer import Computer, computer_hardware
 from zerolab.plan.fit.case import Case, choose_setting

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from zerolab.lab.problems import RunPath
-from zerolab.lab.schema import Zero
+from zerolab.lab.run_schema import Zero
 from zerolab.plan.findings import Findings
 from zerolab.plan.fit.runs import RunPlan, plan_run
 

@@ -4,7 +4,8 @@ from dataclasses import dataclass, replace
 
 from zerolab.lab.cards import Card
 from zerolab.lab.problems import RunPath, suggest
-from zerolab.lab.schema import Lab, Precision
+from zerolab.lab.run_schema import Precision
+from zerolab.lab.schema import Lab
 from zerolab.plan.cluster.nodes import NodePlan, machine_source, plan_nodes
 from zerolab.plan.cluster.quota import plan_quota
 from zerolab.plan.cluster.resources import Resources

@@ -2,7 +2,8 @@
 
 from zerolab.errors import ZerolabError
 from zerolab.lab.problems import RunPath
-from zerolab.lab.schema import ADMINISTRATOR, Lab, Run
+from zerolab.lab.run_schema import Run
+from zerolab.lab.schema import ADMINISTRATOR, Lab
 from zerolab.lab.units import format_duration
 from zerolab.plan.cluster.resources import FILES, Resources
 from zerolab.plan.findings import Findings

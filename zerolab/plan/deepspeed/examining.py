@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from zerolab.lab.problems import BadValueError, Problem
-from zerolab.lab.schema import Precision
+from zerolab.lab.run_schema import Precision
 from zerolab.plan.deepspeed import rules
 from zerolab.plan.deepspeed.draft import (
     ACCUMULATION,

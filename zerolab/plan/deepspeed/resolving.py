@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from zerolab.lab.problems import Problem, either
-from zerolab.lab.schema import Precision, Run
+from zerolab.lab.run_schema import Precision, Run
 from zerolab.plan.deepspeed import rules
 from zerolab.plan.deepspeed.batch import replicas
 from zerolab.plan.deepspeed.draft import (

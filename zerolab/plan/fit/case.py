@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from zerolab.lab.cards import Card
-from zerolab.lab.schema import Run
+from zerolab.lab.run_schema import Run
 from zerolab.models.model import Model
 from zerolab.plan.fit.choosing import Choice, choose
 from zerolab.plan.fit.room import Room

@@ -2,7 +2,7 @@
 
 import math
 
-from zerolab.lab.schema import Precision
+from zerolab.lab.run_schema import Precision
 from zerolab.models.shapes import Shape
 from zerolab.plan.memory import Setting
 from zerolab.plan.memory.serving import PROCESS_BYTES

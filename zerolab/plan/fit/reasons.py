@@ -1,6 +1,6 @@
 """Why each of a run's values is what it is."""
 
-from zerolab.lab.schema import Run
+from zerolab.lab.run_schema import Run
 from zerolab.models.model import Model
 from zerolab.plan.cluster.hardware import Hardware
 from zerolab.plan.fit.choosing import Choice

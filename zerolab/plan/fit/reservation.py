@@ -6,7 +6,7 @@ from typing import Any
 
 from zerolab.errors import ZerolabError
 from zerolab.lab.problems import BadValueError, RunPath
-from zerolab.lab.schema import Precision, Run
+from zerolab.lab.run_schema import Precision, Run
 from zerolab.lab.units import parse_duration
 from zerolab.plan.cluster.hardware import Hardware
 from zerolab.plan.cluster.queue import time_limit_s

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from zerolab.lab.cards import Card, weakest
-from zerolab.lab.schema import Run
+from zerolab.lab.run_schema import Run
 from zerolab.lab.units import GIB
 from zerolab.plan.cluster.hardware import Hardware
 from zerolab.plan.fit import speed

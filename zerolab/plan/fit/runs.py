@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from zerolab.lab.problems import RunPath
-from zerolab.lab.schema import Offload, Precision, Run
+from zerolab.lab.run_schema import Offload, Precision, Run
 from zerolab.models.model import Model
 from zerolab.plan.cluster.hardware import Hardware
 from zerolab.plan.cluster.queue import time_limit_s

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from zerolab.lab.schema import Offload, Precision
+from zerolab.lab.run_schema import Offload, Precision
 from zerolab.training.contract.settings import ROWS_PER_EXAMPLE, MethodName, Quantization
 
 Accelerator = Literal["gpu", "cpu"]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from zerolab.lab.problems import RunPath, either
-from zerolab.lab.schema import Run
+from zerolab.lab.run_schema import Run
 from zerolab.plan.findings import Findings
 from zerolab.training.contract.settings import ROWS_PER_EXAMPLE
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import PurePosixPath
 
 from zerolab.lab.problems import RunPath, either
-from zerolab.lab.schema import Run
+from zerolab.lab.run_schema import Run
 from zerolab.plan.findings import Findings
 from zerolab.training.contract.data_settings import CHATML, DataEntry, data_paths
 from zerolab.training.contract.spec import DATA_SUFFIXES, JSON_LINES_SUFFIXES

@@ -4,7 +4,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from zerolab.lab.problems import Problem, RunPath
-from zerolab.lab.schema import Run
+from zerolab.lab.run_schema import Run
 from zerolab.models.model import Model
 from zerolab.plan.deepspeed import unsupported_by_loop
 from zerolab.plan.findings import Findings

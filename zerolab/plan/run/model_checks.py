@@ -1,7 +1,7 @@
 """Whether zerolab's loop can train a run's model as the run asks."""
 
 from zerolab.lab.problems import RunPath, suggest
-from zerolab.lab.schema import Run
+from zerolab.lab.run_schema import Run
 from zerolab.models.model import Model
 from zerolab.models.shapes import Shape
 from zerolab.plan.findings import Findings

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from zerolab.lab.problems import RunPath
-from zerolab.lab.schema import Offload, Run
+from zerolab.lab.run_schema import Offload, Run
 from zerolab.plan.findings import Findings
 from zerolab.plan.run.zero import Zero, preset_named
 

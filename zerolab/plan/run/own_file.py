@@ -8,7 +8,8 @@ from typing import Any
 from zerolab.errors import ZerolabError
 from zerolab.lab.deepspeed_file import read_deepspeed_file, with_lines
 from zerolab.lab.problems import InvalidLabError, Problem, RunPath, suggest
-from zerolab.lab.schema import Lab, Precision, Run
+from zerolab.lab.run_schema import Precision, Run
+from zerolab.lab.schema import Lab
 from zerolab.lab.stack import Stack
 from zerolab.models.lock import is_shared
 from zerolab.plan.deepspeed import Examined, Resolved, Values, examine, resolve

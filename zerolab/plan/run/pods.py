@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from zerolab.lab.problems import RunPath
-from zerolab.lab.schema import Run
+from zerolab.lab.run_schema import Run
 from zerolab.lab.units import GIB, MIB, format_cpu, format_size
 from zerolab.plan.cluster.hardware import Hardware
 from zerolab.plan.cluster.nodes import NodePlan, size_for

@@ -1,7 +1,7 @@
 """The precision of a run, which follows from its cards and its model."""
 
 from zerolab.lab.problems import RunPath
-from zerolab.lab.schema import Precision, Run
+from zerolab.lab.run_schema import Precision, Run
 from zerolab.models.model import Model
 from zerolab.plan.cluster.hardware import Hardware
 from zerolab.plan.findings import Findings

@@ -3,7 +3,7 @@
 from typing import Any
 
 from zerolab.lab.problems import RunPath
-from zerolab.lab.schema import Run
+from zerolab.lab.run_schema import Run
 from zerolab.plan.findings import Findings
 from zerolab.training.contract.jobs import Train
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from zerolab.lab.problems import RunPath
-from zerolab.lab.schema import Run
+from zerolab.lab.run_schema import Run
 from zerolab.models.model import Model
 from zerolab.plan.findings import Findings
 from zerolab.plan.memory import Setting

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from zerolab.lab.schema import Offload, Precision, Run
+from zerolab.lab.run_schema import Offload, Precision, Run
 from zerolab.models.model import Model
 from zerolab.plan.memory import Setting, nvme_buffers
 from zerolab.plan.run.batch import Batch
