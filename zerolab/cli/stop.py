@@ -53,7 +53,7 @@ def stop(
     for state in reversed(states):
         what = f"{state.ref.run} {state.ref.id}"
         if state.status != "stopped":
-            out.print(f"{what} {state.status} before it could be stopped.")
+            out.print(f"{what} {state.status} before it could be stopped, and is not running.")
             continue
         out.print(f"Stopped {what}. Its files stay in {state.ref.folder}.")
         for line in *state.restart_lines, *ways_on(state, target):

@@ -31,7 +31,7 @@ class Backend(ABC):
 
     @abstractmethod
     def stop(self, ref: Ref) -> State:
-        """Raises if the submission has ended. Its folder stays, with its checkpoints."""
+        """Raises if nothing of it runs or waits. Its folder stays, with its checkpoints."""
 
     def ask_to_save(self, ref: Ref) -> bool:
         """Returns whether it will. It then makes no more steps."""

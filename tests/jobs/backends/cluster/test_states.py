@@ -8,8 +8,9 @@ import pytest
 from fake_jobs import ADMINISTRATOR, job_at, path_of_job
 from recorded import shared_at, step_line, write_lines
 
+from zerolab.errors import ZerolabError
 from zerolab.jobs.backends.cluster.queue import Entry
-from zerolab.jobs.backends.cluster.states import look, remove_old_jobs
+from zerolab.jobs.backends.cluster.states import look, remove_old_jobs, stop
 from zerolab.jobs.submissions import Ref, timestamp
 from zerolab.plan.published import RUN_LABEL, SUBMISSION_LABEL
 
@@ -85,6 +86,21 @@ def test_a_pod_that_keeps_crashing_fails_the_run_with_its_log_and_frees_the_quot
     assert "exit code 1):\nPermissionError: /tmp/ray" in state.message
     assert cluster.deleted == [path_of_job(REF)]
     assert json.loads((folder / "result.json").read_text())["error"] == state.message
+
+
+@pytest.mark.parametrize("result", ['{"status": "succeeded"}', "not JSON"])
+def test_a_job_that_runs_on_after_writing_a_result_can_be_stopped(files, folder, result):
+    (folder / "result.json").write_text(result)
+    stop(cluster := Cluster(pod("head"), pod("worker")), files, REF)
+    assert cluster.deleted == [path_of_job(REF)]
+    assert (folder / "result.json").read_text() == result
+
+
+@pytest.mark.parametrize("job", [None, job_at("demo", jobDeploymentStatus="Complete")])
+def test_one_whose_job_has_ended_too_cannot(files, folder, job):
+    (folder / "result.json").write_text('{"status": "succeeded"}')
+    with pytest.raises(ZerolabError, match="has ended already: succeeded"):
+        stop(mock.Mock(**{"find.return_value": job}), files, REF)
 
 
 def happened(folder, *events):

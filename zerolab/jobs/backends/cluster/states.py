@@ -118,7 +118,12 @@ def _waiting(files: Files, state: State, entry: Entry | None) -> State:
 
 def stop(kube: Kube, files: Files, ref: Ref) -> State:
     """Deletes the job and its pods. The folder stays, checkpoints and all."""
-    look(kube, files, ref).require_open()
+    state = look(kube, files, ref)
+    if state.ended and (job := find_job(kube, ref)) and is_active(job):
+        # Its owner can write a result, and a program can hang after writing one.
+        delete_job(kube, job)
+        return state
+    state.require_open()
     end(kube, files, ref, Result(status="stopped"))
     return look(kube, files, ref)
 
