@@ -6,6 +6,7 @@ argument, it only sends a test message to the addresses on its standard input.
 
 import contextlib
 import json
+import logging
 import os
 import sys
 import time
@@ -73,11 +74,18 @@ def tell(news: Path, settings_file: Path, runs: Path) -> bool:
     return not failed
 
 
+def send_tests(urls: list[str]) -> None:
+    """Exits at the first that fails, with one line that says why."""
+    for place, url in enumerate(urls, 1):
+        with apprise.LogCapture(level=logging.WARNING, fmt="%(message)s") as log:  # type: ignore[no-untyped-call]
+            if not send(url, "start", "test", "Messages about your jobs will arrive here."):
+                cause = " ".join(log.getvalue().split()).rstrip(".") or "Apprise gives no cause"
+                sys.exit(f"the lab could not deliver a test message to address {place}: {cause}")
+
+
 if __name__ == "__main__":
     if sys.argv[1:]:
-        for place, address in enumerate(json.loads(sys.stdin.readline()), 1):
-            if not send(address, "start", "test", "Messages about your jobs will arrive here."):
-                sys.exit(f"the lab could not deliver a test message to address {place}")
+        send_tests(json.loads(sys.stdin.readline()))
     else:
         given = os.environ
         sys.exit(not tell(Path(given["NEWS"]), Path(given["SETTINGS"]), Path("/shared/runs")))

@@ -1,7 +1,10 @@
 """What the keeper writes, as `zerolab usage`, `status` and the notifier read it."""
 
 import json
+import subprocess
+import sys
 import time
+from pathlib import Path
 
 import pytest
 from receiver import receiving
@@ -11,6 +14,7 @@ from zerolab.components.addons.keeper import cards
 from zerolab.components.addons.keeper.api import GPU
 from zerolab.components.addons.keeper.ledger import HALF_LIFE_S, Ledger, note_storage
 from zerolab.components.addons.keeper.news import News
+from zerolab.components.tenancy import notifier
 from zerolab.components.tenancy.notifier import tell
 from zerolab.errors import UsageError
 from zerolab.jobs.usage import moment, periods, read_accounts, with_storage_now
@@ -138,3 +142,12 @@ def test_each_address_is_told_each_event_once_also_after_a_failure(tmp_path):
     for path in "/steady", "/shaky":
         assert [title for where, title, _ in got if where == path] == titles
     assert "the loss became nan" in got[-1][2]
+
+
+def test_a_test_message_that_is_refused_gives_the_cause_in_its_last_line():
+    with receiving(lambda path, _: 403 if "SECRET" in path else 200) as host:
+        urls = json.dumps([f"json://{host}/open", f"json://{host}/SECRET"])
+        command = [sys.executable, "-c", Path(notifier.__file__).read_text(), "test"]
+        ran = subprocess.run(command, input=urls, capture_output=True, text=True, check=False)
+    last = ran.stderr.splitlines()[-1]
+    assert ran.returncode and "to address 2: " in last and "403" in last and "SECRET" not in last
