@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 from labs import edited, example, plan_of, problems_of, write_stack, write_tiny_model
@@ -14,10 +15,11 @@ from zerolab.lab.problems import InvalidLabError
 from zerolab.lab.stack import find_stack
 from zerolab.models import tracer
 from zerolab.models.families import family_shape
+from zerolab.models.tracing import profiler
 from zerolab.plan.load import load_plan
 from zerolab.plan.memory import Setting
 from zerolab.plan.memory.activations import activations
-from zerolab.plan.memory.traced import trace_for
+from zerolab.plan.memory.traced import token_bytes, trace_for
 
 RUN = "optimization-run"
 NEOX = decoder(64, 3, 4, 4, 256, 100, "gpt_neox", max_position_embeddings=128)
@@ -81,6 +83,19 @@ def test_scores_that_are_kept_grow_with_the_square_of_the_length():
         activations(shape, setting(sequence_length=n)).kept_bytes for n in (2**14, 2**15)
     )
     assert 3.5 < long / short < 4
+
+
+@pytest.mark.parametrize("family", ["mamba2", "qwen3_5_text"])
+def test_layers_that_pad_a_row_to_whole_chunks_are_planned_with_that_padding(family):
+    config = {"model_type": family, "num_hidden_layers": 4, "max_position_embeddings": 2048}
+    shape, lengths = profile_of(config).shape, (37, 67, 131, 263, 521)
+    with mock.patch.multiple(profiler, _LENGTHS=lengths, _MOST_OPERATIONS=10**6):
+        exact = profiler.profile(config).shape.profile
+    for length, row in zip(lengths, trace_for(exact, setting()).rows, strict=True):
+        kinds = token_bytes(shape.profile, setting(sequence_length=length)).kinds
+        planned = length * sum(count * kept for count, kept, _ in kinds)
+        real = sum(count * kept for count, kept in zip(exact.calls, row.kept, strict=True))
+        assert 0.98 < planned / real < 1.7, length
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ from zerolab.models.tokenizer import Read, beside, read_tokenizer
 from zerolab.training.model.adapter_config import CONFIG_FILE
 
 MAX_CONFIG_BYTES = 2**22
-PROFILE_VERSION = 2
+PROFILE_VERSION = 3
 """Raise it when the loop or a pinned library changes what a model keeps."""
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 

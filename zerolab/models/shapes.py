@@ -68,6 +68,8 @@ class Profile:
     """How many layers of each kind a pass goes through."""
     traces: dict[str, Trace]
     """By `trace_name`."""
+    chunk_tokens: int = 1
+    """Mamba 2 and linear attention pad each row to a multiple of this."""
 
 
 @dataclass(frozen=True)

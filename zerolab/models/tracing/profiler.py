@@ -26,6 +26,8 @@ from zerolab.training.model import architecture
 _LENGTHS = (127, 509, 2039, 8191)
 # A model that loops over its tokens is traced only at the lengths that stay near this.
 _MOST_OPERATIONS = 3000
+# Which no config states.
+_DELTA_RULE_CHUNK = 64
 _HEAD_OPERATIONS = {
     "view",
     "_unsafe_view",
@@ -119,7 +121,13 @@ def _trace(config: Any, kinds: Kinds, shape: Shape) -> Profile:
                     trace = Trace(tuple(sorted(used)), tuple(rows))
                 traces[trace_name(device, width, lora)] = trace
     assert paths
-    return replace(paths, traces=traces)
+    return replace(paths, traces=traces, chunk_tokens=_chunk_tokens(config.get_text_config()))
+
+
+def _chunk_tokens(config: Any) -> int:
+    stated = getattr(config, "mamba_chunk_size", None) or getattr(config, "chunk_size", None)
+    is_linear = "linear_attention" in (getattr(config, "layer_types", None) or ())
+    return max(1, stated or _DELTA_RULE_CHUNK * is_linear)
 
 
 def _passes(objective: Objective, kinds: Kinds, lengths: list[int]) -> Iterator[Pass]:

@@ -1,6 +1,7 @@
 """A profile's figures, at the length and on the device that a setting has."""
 
 import itertools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -29,8 +30,12 @@ def trace_for(profile: Profile, setting: Setting) -> Trace:
 
 
 def token_bytes(profile: Profile, setting: Setting) -> TokenBytes:
-    rows, length = trace_for(profile, setting).rows, setting.sequence_length
-    pairs = list(itertools.pairwise(rows))
+    rows, chunk = trace_for(profile, setting).rows, profile.chunk_tokens
+    length = chunk * math.ceil(setting.sequence_length / chunk)
+    padding = length / setting.sequence_length
+    # The bytes of a row within one chunk are mostly those of its padding.
+    pairs = list(itertools.pairwise(row for row in rows if row.length >= chunk))
+    pairs = pairs or list(itertools.pairwise(rows))
     short, long = next((pair for pair in pairs if pair[1].length >= length), pairs[-1])
     part = max(0, length - short.length) / (long.length - short.length)
 
@@ -41,7 +46,8 @@ def token_bytes(profile: Profile, setting: Setting) -> TokenBytes:
 
     def kind(index: int) -> tuple[int, float, float]:
         kept = at_length(lambda row: row.kept[index])
-        return profile.calls[index], kept, at_length(lambda row: row.working[index])
+        working = at_length(lambda row: row.working[index])
+        return profile.calls[index], padding * kept, padding * working
 
     return TokenBytes(
         at_length(lambda row: row.outside),
