@@ -59,10 +59,7 @@ def _not_cpu(value: object) -> object:
 class Zero(Section):
     stage: Annotated[Whole, Field(le=3)] | None = None
     """0 to 3. Default: chosen."""
-    offload: (
-        Annotated[Offload, one_of("none", "optimizer", "all", "nvme"), BeforeValidator(_not_cpu)]
-        | None
-    ) = None
+    offload: Annotated[Offload, one_of(*get_args(Offload)), BeforeValidator(_not_cpu)] | None = None
     """`optimizer` keeps its state in RAM, `all` the parameters too, and `nvme` both on the nodes'
     `scratch`. The last two imply stage 3. Default: chosen."""
     bucket_size: Annotated[Whole, Field(ge=1000)] | None = None
@@ -125,7 +122,7 @@ class Run(TrainSettings):
     """In place of `zero`, a preset: `zero_stage1`, `zero_stage2`, `zero_stage3`, each also with
     `_offload`, or `zero_stage3_offload_all`. Or the path of your own file: what it sets counts as
     set by the run, and its `"auto"` values follow the run."""
-    precision: Annotated[Precision, one_of("bf16", "fp16", "fp32")] | None = None
+    precision: Annotated[Precision, one_of(*get_args(Precision))] | None = None
     """Of the weights and the passes. Default: `bf16`. With a card older than Ampere, `fp16`, or
     `fp32` for a model that overflows in it. Without GPUs, `fp32`."""
     gradient_checkpointing: Flag | None = None
