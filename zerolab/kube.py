@@ -21,6 +21,9 @@ from zerolab.errors import UnreachableError, UsageError, ZerolabError
 Object = dict[str, Any]
 
 _TIMEOUT_S = (5, 60)
+# Kueue's two webhooks each close a connection after 90 idle seconds, which can be just as the API
+# server uses it. Nothing is stored before they have answered, so the request can be made again.
+_WEBHOOK_RETRIES = 2
 _CHECK = "check that the lab's machines are running"
 # The client keeps certificates in files that threads share, and names each before it is written.
 _LOADING = threading.Lock()
@@ -101,7 +104,13 @@ class Kube:
         return text.decode(errors="replace").strip()
 
     def _request(
-        self, method: str, path: str, body: object, query: dict[str, str], kind: str = ""
+        self,
+        method: str,
+        path: str,
+        body: object,
+        query: dict[str, str],
+        kind: str = "",
+        retries: int = _WEBHOOK_RETRIES,
     ) -> bytes:
         # Any other PATCH is a server-side apply.
         kind = kind or ("application/apply-patch+yaml" if method == "PATCH" else "application/json")
@@ -122,6 +131,8 @@ class Kube:
             message = error.reason
             with contextlib.suppress(ValueError, TypeError, KeyError):
                 message = json.loads(error.body)["message"]
+            if retries and error.status == 500 and "failed calling webhook" in message:
+                return self._request(method, path, body, query, kind, retries - 1)
             if not error.status or error.status >= 500:
                 raise self._unreachable(message) from None
             if '"system:anonymous"' in message:  # the client goes on after a failed command
