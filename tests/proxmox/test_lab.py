@@ -33,7 +33,9 @@ def away(lab):
 def test_one_up_goes_from_no_vms_to_a_trained_model(lab):
     assert lab.gpus() == {"cp-1": 0, "gpu-1": 2, "gpu-2": 2}
     report = lab.report("verify", "local")
-    assert {name for name, status in statuses(report).items() if status != "ok"} == {"kubernetes"}
+    others = {name: status for name, status in statuses(report).items() if status != "ok"}
+    # Kubernetes 1.34 is out of support, and this lab has no members.
+    assert others == {"kubernetes": "warning", "isolation": "skipped", "limits": "skipped"}
     assert f"gpu-2 has 2 x Stand-in with driver {DRIVERS['580']}" in str(report)
     trained = lab.report("train", "local", "tiny")
     assert (trained["status"], trained["steps"]) == ("succeeded", 6)
