@@ -156,7 +156,7 @@ def test_adding_a_node_touches_no_other_and_removing_it_drains_it(lab):
     lab.edit({"nodes.extra.cores": 2, "nodes.extra.memory": "12Gi"})
     touched = {name for name in lab.changes() if "extra" not in name}
     touched -= {"cluster-resume", *(f"machines_firewall-{name}" for name in lab.gpus())}
-    queue = {"zerolab", "zerolab-queue"}
+    queue = {"zerolab", "zerolab-queue", "zerolab-queue-plain"}
     assert touched <= {"storage-export", "ai-training-quota", "lab-limits", "run-tiny", *queue}
     # As a day later, when every earlier join token has run out.
     tokens = "--field-selector=type=bootstrap.kubernetes.io/token"
