@@ -78,24 +78,40 @@ def wait_for_queue(member, *expected):
     assert now() == expected
 
 
-def test_jobs_start_by_priority_then_by_past_use_and_a_small_one_fills_a_gap(lab, ada, ben):
+def test_who_has_used_less_starts_first_and_a_small_job_fills_a_gap(ada, ben):
+    """These jobs ask for next to no CPU, so that their own use does not change the order."""
     used = ada.report("usage")["members"]
     (light, _), (heavy, _) = sorted(
         ((ada, "ada"), (ben, "ben")), key=lambda m: used[m[1]]["cpu_hours"]
     )
-    heavy.kube.call("POST", heavy.jobs, hand_made("by-hand", memory="3Gi"))
-    wait_for_queue(ada, {"by-hand"})
+    hold(heavy, "first", "6Gi")
+    wait_for_queue(ada, {"first"})
     hold(heavy, "old", "18Gi")
     time.sleep(1)  # Kubernetes counts in seconds
     hold(light, "young", "18Gi")
-    wait_for_queue(ada, {"by-hand"}, "young", "old")
-    hold(heavy, "small", "256Mi")
-    wait_for_queue(ada, {"by-hand", "small"}, "young", "old")
+    wait_for_queue(ada, {"first"}, "young", "old")
+    hold(heavy, "filler", "256Mi")
+    wait_for_queue(ada, {"first", "filler"}, "young", "old")
+
+    for name in "filler", "first":
+        release(heavy, name)
+    wait_for_queue(ada, {"young"}, "old")
+    release(light, "young")
+    wait_for_queue(ada, {"old"})
+    release(heavy, "old")
+
+
+def test_a_high_job_starts_first_and_none_that_could_delay_it_passes(lab, ada, ben):
+    ada.kube.call("POST", ada.jobs, hand_made("by-hand", memory="3Gi"))
+    hold(ada, "small", "256Mi")
+    wait_for_queue(ada, {"by-hand", "small"})
+    hold(ada, "earlier", "18Gi")
+    wait_for_queue(ada, {"by-hand", "small"}, "earlier")
 
     urgent = submit(ben, "urgent", WHOLE, priority="high")
     # It would fit now, but could delay the urgent one.
-    hold(heavy, "slow", "6Gi", activeDeadlineSeconds=7200)
-    wait_for_queue(ada, {"by-hand", "small"}, "urgent", "young", "old", "slow")
+    hold(ada, "slow", "6Gi", activeDeadlineSeconds=7200)
+    wait_for_queue(ada, {"by-hand", "small"}, "urgent", "earlier", "slow")
     text = ada.zerolab("status").stdout
     assert "2 jobs are ahead of it" in text and "4 of 10 pods" in text
     state = ben.state(urgent)
@@ -106,17 +122,15 @@ def test_jobs_start_by_priority_then_by_past_use_and_a_small_one_fills_a_gap(lab
     assert drift(lab, "clean")["steps"] == []
     assert urgent in ada.zerolab("stop", urgent, status=2).stderr
     with pytest.raises(ApiError, match="orphan"):
-        heavy.kube.call("DELETE", f"{heavy.jobs}/by-hand", propagationPolicy="Orphan")
+        ada.kube.call("DELETE", f"{ada.jobs}/by-hand", propagationPolicy="Orphan")
 
     for name in "slow", "small":
-        release(heavy, name)
-    heavy.kube.call("DELETE", f"{heavy.jobs}/by-hand", propagationPolicy="Background")
-    wait_for_queue(ada, {"urgent"}, "young", "old")
+        release(ada, name)
+    ada.kube.call("DELETE", f"{ada.jobs}/by-hand", propagationPolicy="Background")
+    wait_for_queue(ada, {"urgent"}, "earlier")
     assert record(ben, urgent)["ended"]
-    wait_for_queue(ada, {"young"}, "old")
-    release(light, "young")
-    wait_for_queue(ada, {"old"})
-    release(heavy, "old")
+    wait_for_queue(ada, {"earlier"})
+    release(ada, "earlier")
 
 
 def test_a_preempted_run_ends_like_an_unbroken_one_and_is_told_and_accounted_for(lab, ada, ben):
