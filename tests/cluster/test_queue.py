@@ -78,12 +78,14 @@ def wait_for_queue(member, *expected):
     assert now() == expected
 
 
+def by_past_use(ada, ben):
+    used = ada.report("usage")["members"]
+    return (ada, ben) if used["ada"]["cpu_hours"] <= used["ben"]["cpu_hours"] else (ben, ada)
+
+
 def test_who_has_used_less_starts_first_and_a_small_job_fills_a_gap(ada, ben):
     """These jobs ask for next to no CPU, so that their own use does not change the order."""
-    used = ada.report("usage")["members"]
-    (light, _), (heavy, _) = sorted(
-        ((ada, "ada"), (ben, "ben")), key=lambda m: used[m[1]]["cpu_hours"]
-    )
+    light, heavy = by_past_use(ada, ben)
     hold(heavy, "first", "6Gi")
     wait_for_queue(ada, {"first"})
     hold(heavy, "old", "18Gi")
@@ -102,15 +104,17 @@ def test_who_has_used_less_starts_first_and_a_small_job_fills_a_gap(ada, ben):
 
 
 def test_a_high_job_starts_first_and_none_that_could_delay_it_passes(lab, ada, ben):
-    ada.kube.call("POST", ada.jobs, hand_made("by-hand", memory="3Gi"))
-    hold(ada, "small", "256Mi")
+    """But for its priority, it would come after the older job of the member who has used less."""
+    light, heavy = by_past_use(ada, ben)
+    heavy.kube.call("POST", heavy.jobs, hand_made("by-hand", memory="3Gi"))
+    hold(heavy, "small", "256Mi")
     wait_for_queue(ada, {"by-hand", "small"})
-    hold(ada, "earlier", "18Gi")
+    hold(light, "earlier", "18Gi")
     wait_for_queue(ada, {"by-hand", "small"}, "earlier")
 
     urgent = submit(ben, "urgent", WHOLE, priority="high")
     # It would fit now, but could delay the urgent one.
-    hold(ada, "slow", "6Gi", activeDeadlineSeconds=7200)
+    hold(heavy, "slow", "6Gi", activeDeadlineSeconds=7200)
     wait_for_queue(ada, {"by-hand", "small"}, "urgent", "earlier", "slow")
     text = ada.zerolab("status").stdout
     assert "2 jobs are ahead of it" in text and "4 of 10 pods" in text
@@ -122,15 +126,15 @@ def test_a_high_job_starts_first_and_none_that_could_delay_it_passes(lab, ada, b
     assert drift(lab, "clean")["steps"] == []
     assert urgent in ada.zerolab("stop", urgent, status=2).stderr
     with pytest.raises(ApiError, match="orphan"):
-        ada.kube.call("DELETE", f"{ada.jobs}/by-hand", propagationPolicy="Orphan")
+        heavy.kube.call("DELETE", f"{heavy.jobs}/by-hand", propagationPolicy="Orphan")
 
     for name in "slow", "small":
-        release(ada, name)
-    ada.kube.call("DELETE", f"{ada.jobs}/by-hand", propagationPolicy="Background")
+        release(heavy, name)
+    heavy.kube.call("DELETE", f"{heavy.jobs}/by-hand", propagationPolicy="Background")
     wait_for_queue(ada, {"urgent"}, "earlier")
     assert record(ben, urgent)["ended"]
     wait_for_queue(ada, {"earlier"})
-    release(ada, "earlier")
+    release(light, "earlier")
 
 
 def test_a_preempted_run_ends_like_an_unbroken_one_and_is_told_and_accounted_for(lab, ada, ben):
